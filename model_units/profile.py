@@ -1,6 +1,5 @@
 """What was measured of one model on one kind of replica, and the file that keeps it."""
 
-import codecs
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from model_units.cost import CostModel
+from model_units.saved_text import decode_text
 from model_units.timing import SHIPPED, Timing
 
 DEFAULT_PROFILE = "llama-8b-h200"
@@ -97,8 +97,7 @@ def load_profile(name_or_path: str | Path) -> Profile:
 
 
 def _decode(content: bytes) -> Profile:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `>` saves
-    fields = msgspec.json.decode(content.decode("utf-16" if wide else "utf-8-sig"))
+    fields = msgspec.json.decode(decode_text(content))
     if not isinstance(fields, dict) or "version" not in fields:
         raise ValueError("it has no `version`")
     if fields["version"] != FORMAT_VERSION:

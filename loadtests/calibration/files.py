@@ -1,6 +1,5 @@
 """Reads sweep files: CSV with the columns that NVIDIA Dynamo's profiler records, and times in ms."""
 
-import codecs
 import csv
 import io
 import math
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from loadtests.calibration.sweep import CalibrationError, Sweep
 from model_units.fit import Prefill, Step
+from model_units.saved_text import decode_text
 
 # The throughput columns are not read: published sweeps divide them by the wrong number of GPUs.
 PREFILL_COLUMNS = ("prefill_isl", "prefill_ttft")
@@ -117,9 +117,7 @@ def _text(path: Path) -> str:
         raise CalibrationError(
             f"cannot read {path}: {error.strerror}. Give sweep files, or a URL that starts with http://."
         ) from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only ASCII matters here, so a title in another encoding does no harm.
-    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return decode_text(content, guess=True)
 
 
 def _number(column: str, cell: str, delimiter: str) -> float:

@@ -1,6 +1,5 @@
 """Finds the header and the rows in delimited text, however a spreadsheet or an editor saved it."""
 
-import codecs
 import csv
 import io
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from loadtests.traces.trace import TraceError
+from model_units.saved_text import decode_text
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 50
@@ -33,15 +33,7 @@ def decode(content: bytes) -> str:
     for magic, kind in _NOT_TEXT.items():
         if content.startswith(magic):
             raise TraceError(f"it is {kind}: save or unpack it as CSV")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    elif b"\0" in content[:2]:
-        text = content.decode("utf-16-be" if content[0] == 0 else "utf-16-le", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
+    text = decode_text(content, guess=True)
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
 
 

@@ -1,6 +1,5 @@
 """Reads a config file. Each complaint names the key, its line, and the nearest right spelling."""
 
-import codecs
 import difflib
 import re
 import typing
@@ -12,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from model_units.saved_text import decode_text
 from tidegate.config.schema import Config
 
 Location = Sequence[str | int]
@@ -27,7 +27,7 @@ class ConfigError(Exception):
 
 def load_config(path: Path, overrides: dict[str, Any] | None = None) -> Config:
     try:
-        text = _decode(path.read_bytes())
+        text = decode_text(path.read_bytes())
         root = yaml.compose(text, yaml.SafeLoader)
         document = yaml.safe_load(text)
     except OSError as error:
@@ -67,11 +67,6 @@ def make_config(document: dict[str, Any]) -> Config:
 
 def _validate(document: dict[str, Any]) -> Config:
     return Config.model_validate(document, by_name=False)  # the names in code are not config keys
-
-
-def _decode(content: bytes) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `>` saves
-    return content.decode("utf-16" if wide else "utf-8-sig")
 
 
 def _odd_space(text: str) -> str:
