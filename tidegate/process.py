@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import uvloop
 
+from fleet.file_limit import raise_file_limit
 from fleet.provider import ProviderError
 from tidegate.admin.server import serving_admin
 from tidegate.config.file import ConfigError
@@ -24,7 +24,6 @@ from tidegate.workers.seat import WorkerSeat
 STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)
 
 _WATCH_FILE_EVERY_S = 1.0
-_MOST_FILES = 2**20
 
 
 def serve(config: Config, path: Path | None = None, read: Callable[[], Config] | None = None) -> None:
@@ -32,14 +31,6 @@ def serve(config: Config, path: Path | None = None, read: Callable[[], Config] |
     raise_file_limit()
     with logging_to_stderr(config.log):
         uvloop.run(_serve(config, path, read))
-
-
-def raise_file_limit() -> None:
-    """Each stream holds two sockets, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 class Running:

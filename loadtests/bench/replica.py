@@ -17,8 +17,8 @@ import httptools
 import msgspec
 import uvloop
 
+from fleet.file_limit import raise_file_limit
 from loadtests.engine.language import WORDS
-from loadtests.load.generator import allow_many_connections
 from loadtests.peers import StartError
 
 MODEL = "sim"
@@ -206,6 +206,6 @@ async def cheap_replicas(count: int, tokens_per_s: float = 0) -> AsyncIterator[l
 
 
 if __name__ == "__main__":
-    allow_many_connections()
+    raise_file_limit()
     gc.freeze()
     uvloop.run(_serve(int(sys.argv[1]), float(sys.argv[2])))

@@ -2,17 +2,16 @@
 
 import argparse
 import asyncio
-import contextlib
 import dataclasses
 import gc
 import os
-import resource
 import signal
 import sys
 from typing import Any
 
 import uvloop
 
+from fleet.file_limit import raise_file_limit
 from loadtests.engine.faults import Fault
 from loadtests.engine.options import FEATURES, PROFILES
 from loadtests.engine.replica import SimulatedReplica
@@ -93,9 +92,7 @@ async def _serve(replica: SimulatedReplica) -> None:
 
 def main() -> None:
     replica = SimulatedReplica(**_arguments())
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     gc.freeze()
     try:
         uvloop.run(_serve(replica))

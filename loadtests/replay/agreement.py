@@ -23,11 +23,11 @@ import uvloop
 
 from autoscaler.settings import ScaleSettings
 from fleet.demand import ON_TIME_S
+from fleet.file_limit import raise_file_limit
 from fleet.providers.command.ports import pick_port
 from fleet.settings import parse_duration
 from loadtests.load.bodies import chat_body, prompt
 from loadtests.load.client import Client
-from loadtests.load.generator import allow_many_connections
 from loadtests.peers import StartError
 from loadtests.replay.contest import OURS, enter
 from loadtests.replay.scenario import Requests, Scenario, prepare
@@ -158,7 +158,7 @@ def main(trace: Path, start: float, length: float, speed: float, cold_start: flo
         )
         scenario = replace(scenario, most=most, first_demand=0)
         assert scenario.requests
-        allow_many_connections()
+        raise_file_limit()
         live, startup_s = uvloop.run(run_live(scenario, scenario.requests))
     except (TraceError, StartError) as error:
         raise click.ClickException(str(error)) from None

@@ -5,10 +5,10 @@ import sys
 import click
 import uvloop
 
+from fleet.file_limit import raise_file_limit
 from fleet.provider import ProviderError
 from tidegate import demo
 from tidegate.config.file import ConfigError
-from tidegate.process import raise_file_limit
 
 
 @click.command("demo")

@@ -8,13 +8,13 @@ from pathlib import Path
 import click
 import uvloop
 
+from fleet.file_limit import raise_file_limit
 from fleet.providers.settings import UrlSettings
 from tidegate.config.file import ConfigError, load_config
 from tidegate.config.quick import API_KEY_ENV
 from tidegate.doctor import rounds
 from tidegate.doctor.finding import Result
 from tidegate.json_output import echo_json, json_option
-from tidegate.process import raise_file_limit
 from tidegate.remote import Admin, Unreachable, admin_option
 from tidegate.terminal import printable
 

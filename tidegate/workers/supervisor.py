@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from fleet.file_limit import raise_file_limit
 from tidegate import process
 from tidegate.config.file import ConfigError
 from tidegate.config.schema import Address, Config
@@ -54,7 +55,7 @@ def serve(
     """Runs until a signal ends it."""
     if config.gateways:
         raise ConfigError("--workers does not go with `gateways`: on Kubernetes, run one pod for each core")
-    process.raise_file_limit()
+    raise_file_limit()
     with ExitStack() as stack:
         clients = [stack.enter_context(sock) for sock in bind_shared(config.listen, "listen", workers)]
         admin = stack.enter_context(bind(config.admin_listen, "admin_listen"))

@@ -11,8 +11,8 @@ from loadtests import peers
 from loadtests.bench import contest, strain
 from loadtests.bench.callers import BenchError
 from loadtests.bench.findings import Findings
-from loadtests.load.generator import run_until_signalled
 from loadtests.load.terminal import print_table
+from loadtests.running import run_until_signalled
 from tidegate.json_output import echo_json, json_option
 from tidegate.option_types import duration
 

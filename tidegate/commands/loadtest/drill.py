@@ -12,8 +12,8 @@ from loadtests.drill.plan import SCENARIOS, Plan, replicas_for
 from loadtests.drill.runs import drill_fresh, drill_running
 from loadtests.drill.scoring import COLUMNS, Score
 from loadtests.load.bodies import KINDS
-from loadtests.load.generator import run_until_signalled
 from loadtests.load.terminal import print_table
+from loadtests.running import run_until_signalled
 from tidegate.commands.loadtest.options import client_for
 from tidegate.json_output import echo_json, json_option
 

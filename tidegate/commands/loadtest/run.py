@@ -14,12 +14,13 @@ from loadtests.load import arrivals, presenting
 from loadtests.load.arrivals import Arrival
 from loadtests.load.bodies import changed, chat_body, prompt
 from loadtests.load.client import Client
-from loadtests.load.generator import run_until_signalled, send_load
+from loadtests.load.generator import send_load
 from loadtests.load.reply import Json
 from loadtests.load.tally import Tally
 from loadtests.load.terminal import live_progress, print_table
 from loadtests.load.thresholds import Threshold, parse_threshold
 from loadtests.load.wholeness import exact_flaw, structural_flaw
+from loadtests.running import run_until_signalled
 from loadtests.traces import TraceError, read_trace
 from tidegate.commands.loadtest.options import TOKENS, client_for, fields, header, positive
 from tidegate.json_output import echo_json, json_option

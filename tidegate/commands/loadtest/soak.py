@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 import click
 
-from loadtests.load.generator import run_until_signalled
 from loadtests.peers import StartError
+from loadtests.running import run_until_signalled
 from loadtests.soak.outcome import Outcome
 from loadtests.soak.run import run_soak
 from tidegate.commands.loadtest.options import positive
