@@ -12,7 +12,7 @@ from autoscaler.settings import LendSettings
 from fleet.gpus.watch import GpuWatch
 from fleet.journal import Journal
 from fleet.providers.command.gpus import GpuAllocator
-from fleet.providers.command.provider import end_unwanted
+from fleet.providers.command.unwanted import end_unwanted
 from fleet.providers.kubernetes.cluster import Cluster
 from fleet.store import Store
 from gateway.gateway import Gateway
@@ -71,7 +71,7 @@ class Service:
         if self.team:
             self.team.listeners.append(self.slos.read)
             await self.team.open()
-        await end_unwanted(self.config.state_dir, self.config.models)
+        await end_unwanted(self.config.state_dir, self.config.models, self.shared.gpus, self.journal)
         for name, settings in self.config.models.items():
             await self._add(name, settings)
         if self.config.gpus.lend:

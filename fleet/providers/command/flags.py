@@ -30,4 +30,4 @@ def _count(command: Sequence[str], names: Sequence[str]) -> int | None:
     """The flag's last value, in any of vLLM's spellings, also inside a script given to `sh -c`."""
     flag = rf"(?:^|\s)(?:{'|'.join(names)})(?:=|\s+)[\"']?(\d{{1,9}})[\"']?(?=[\s;&|]|$)"
     values = re.findall(flag, " ".join(command).replace("_", "-"))
-    return int(values[-1]) or None if values else None
+    return (int(values[-1]) or None) if values else None

@@ -14,6 +14,9 @@ import msgspec
 
 from fleet.providers.command.warden import EXIT, LOG, OLD_LOG
 
+REPLICAS = "replicas"
+"""Under `state_dir`. It has a directory for each model, and in that a numbered one for each replica."""
+
 _RECORD = "record.json"
 _PREVIOUS_LOG = "log.previous"  # of the start before this one
 _TAIL_BYTES = 8192
@@ -57,7 +60,7 @@ class Home:
     """Every method blocks."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.log = path, path / LOG
         self._lock_fd: int | None = None
 
     def own(self) -> bool:
@@ -103,7 +106,7 @@ class Home:
         for name in (EXIT, OLD_LOG):
             (self.path / name).unlink(missing_ok=True)
         with suppress(OSError):
-            (self.path / LOG).replace(self.path / _PREVIOUS_LOG)
+            self.log.replace(self.path / _PREVIOUS_LOG)
 
     def exit(self) -> str | None:
         try:

@@ -4,8 +4,7 @@ import asyncio
 import os
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,18 +12,16 @@ from fleet.pool import Pool
 from fleet.provider import ProviderError
 from fleet.providers.command import flags
 from fleet.providers.command.gpus import GpuAllocator
-from fleet.providers.command.home import Home, Record, homes_in, prune, slug
+from fleet.providers.command.home import REPLICAS, Home, Record, homes_in, prune, slug
 from fleet.providers.command.ports import pick_port
-from fleet.providers.command.run import Run, find_program
+from fleet.providers.command.run import PATIENCE_S, Run, find_program
 from fleet.providers.settings import ReplicasSettings
 from fleet.replica import Replica, State
 
 Preflight = Callable[[tuple[str, ...]], Awaitable[None]]
 """Tests GPUs before a replica starts on them, and bars in the allocator those that fail."""
 
-_DIRECTORY = "replicas"
 _WATCH_EVERY_S = 0.2
-_PATIENCE_S = 10.0  # between SIGTERM and SIGKILL, for a replica that is not hung
 
 
 @dataclass(eq=False)
@@ -54,7 +51,7 @@ class CommandProvider:
         self.settings = settings
         self._pool, self._gpus, self._preflight = pool, gpus, preflight
         self._name = slug(pool.model)
-        self._directory = state_dir.absolute() / _DIRECTORY / self._name
+        self._directory = state_dir.absolute() / REPLICAS / self._name
         self._seats: dict[Replica, _Seat] = {}
         self._last_number = 0
         self._watcher: asyncio.Task[None] | None = None
@@ -96,7 +93,7 @@ class CommandProvider:
 
     async def remove(self, replica: Replica, reason: str) -> None:
         if seat := self._seats.get(replica):
-            await self._end(seat, _PATIENCE_S)
+            await self._end(seat, PATIENCE_S)
             self._vacate(seat)
         self._pool.remove(replica, reason, time.monotonic())
         await asyncio.to_thread(prune, self._directory, {seat.home.path for seat in self._seats.values()})
@@ -260,7 +257,7 @@ class CommandProvider:
 
     def _exited(self, replica: Replica, how: str) -> None:
         replica.exit = how
-        log = str(self._seats[replica].home.path / "log")
+        log = str(self._seats[replica].home.log)
         self._pool.move(replica, State.DOWN, f"its process {how}", time.monotonic(), log=log)
 
     def _alert(self, reason: str, replica: Replica | None = None) -> None:
@@ -271,19 +268,6 @@ class CommandProvider:
             replica=replica.id if replica else None,
             alert="replica_process",
         )
-
-
-async def end_unwanted(state_dir: Path, models: Collection[str]) -> None:
-    """Ends what an earlier gateway left of any other model, so that its GPUs are free at once."""
-
-    def unwanted() -> list[Run]:
-        wanted = {slug(model) for model in models}
-        directories = [path for path in (state_dir / _DIRECTORY).glob("*") if path.name not in wanted]
-        homes = [home for directory in directories for home in homes_in(directory)]
-        return [Run(home, record.warden_pid, record.mark) for home in homes if (record := home.record())]
-
-    with suppress(OSError):
-        await asyncio.gather(*(run.end(_PATIENCE_S) for run in await asyncio.to_thread(unwanted)))
 
 
 def _exits(runs: list[Run]) -> list[tuple[Run, str]]:

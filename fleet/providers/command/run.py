@@ -20,6 +20,8 @@ from fleet.provider import ProviderError
 from fleet.providers.command import family, warden
 from fleet.providers.command.home import Home
 
+PATIENCE_S = 10.0  # between SIGTERM and SIGKILL, for a replica that is not hung
+_WARDENS_PATIENCE_S = 5.0
 _GIVE_UP_AFTER_S = 60.0
 _DUMP_TIMEOUT_S = 4.0
 _DUMP_CHARS = 6000
@@ -47,7 +49,7 @@ class Run:
         command: Sequence[str],
         env: Mapping[str, str],
         grace_s: float,
-        patience_s: float = warden.PATIENCE_S,
+        patience_s: float = _WARDENS_PATIENCE_S,
     ) -> Self:
         """Blocks. `patience_s` is the warden's, between SIGTERM and SIGKILL."""
         mark = secrets.token_hex(16)
@@ -121,7 +123,7 @@ class Run:
             with suppress(psutil.Error):
                 described[process.pid] = f"{process.pid} {process.name()}: {process.status()}"
         findings: dict[str, object] = {
-            "log": str(self.home.path / warden.LOG),
+            "log": str(self.home.log),
             "log_tail": self.home.log_tail(),
             "processes": list(described.values()),
         }

@@ -22,7 +22,6 @@ from fleet.providers.command import family
 LOG, OLD_LOG, EXIT = "log", "log.1", "exit"
 LOG_BYTES = 8 * 2**20
 _TICK_S = 0.1
-PATIENCE_S = 5.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 

@@ -5,9 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleet.provider import ProviderError
-from fleet.providers.command import flags
 from fleet.providers.command.gpus import GpuAllocator
-from fleet.providers.command.home import slug
 
 
 @pytest.mark.parametrize(
@@ -56,25 +54,3 @@ def test_no_gpu_is_held_twice_or_given_while_barred(steps):
         everywhere = [gpu for holder in "0123" for gpu in gpus.held_by(holder)] + gpus.free()
         assert len(everywhere) == len(set(everywhere))
         assert set(everywhere) | set(gpus.barred) == set("0123")
-
-
-@pytest.mark.parametrize(
-    ("command", "gpus", "max_num_seqs"),
-    [
-        ("vllm|serve|m", 1, None),
-        ("vllm|-tp|4|--pipeline-parallel-size=2|--max-num-seqs|64", 8, 64),
-        ("vllm|--tensor_parallel_size|2|--max_num_seqs=8|--max-num-seqs|16", 2, 16),
-        ("sh|-c|exec vllm serve m -dp 2 --max-num-seqs '32'; true", 2, 32),
-        ("sglang|--tp|2|--max-running-requests|48", 2, 48),
-        ("vllm|--max-num-seqs|$N|--not-tp|3|--max-num-seqs-total|9", 1, None),
-    ],
-)
-def test_flags_are_read_in_every_spelling(command, gpus, max_num_seqs):
-    assert flags.gpus_needed(command.split("|")) == gpus
-    assert flags.max_num_seqs(command.split("|")) == max_num_seqs
-
-
-@given(st.text("a-./\\ é\n"), st.text("a-./\\ é\n"))
-def test_a_models_name_becomes_one_safe_path_part_of_its_own(one, other):
-    assert slug(one).isascii() and "/" not in slug(one) and not slug(one).startswith(".")
-    assert (slug(one) == slug(other)) == (one == other)

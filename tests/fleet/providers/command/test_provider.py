@@ -15,7 +15,8 @@ from fleet.provider import ProviderError
 from fleet.providers.command import provider as provider_module
 from fleet.providers.command.family import alive
 from fleet.providers.command.gpus import GpuAllocator
-from fleet.providers.command.provider import CommandProvider, end_unwanted
+from fleet.providers.command.provider import CommandProvider
+from fleet.providers.command.unwanted import end_unwanted
 from fleet.providers.command.warden import LOG_BYTES
 from fleet.providers.settings import ReplicasSettings
 from fleet.replica import State
@@ -130,7 +131,7 @@ async def test_a_replica_that_lost_its_warden_can_still_be_ended(start):
 
 
 async def test_a_clean_stop_ends_replicas_that_ignore_sigterm(start, monkeypatch):
-    monkeypatch.setattr(provider_module, "_PATIENCE_S", 0.2)
+    monkeypatch.setattr(provider_module, "PATIENCE_S", 0.2)
     gateway = await start(env={"STUBBORN": 1})
     processes = await gateway.processes(await gateway.add())
     await gateway.provider.close(keep_replicas=False)
@@ -158,7 +159,7 @@ async def test_the_next_gateway_adopts_replicas_with_their_old_version(start):
 CRASH = """
 import asyncio, os, sys
 from pathlib import Path
-from tests.fleet.providers.test_command import Gateway
+from tests.fleet.providers.command.test_provider import Gateway
 
 async def main():
     gateway = Gateway(Path(sys.argv[1]), grace_s=float(sys.argv[2]))
@@ -206,8 +207,22 @@ async def test_replicas_of_a_model_that_left_the_config_end_at_once(start, tmp_p
         gateway = await start(model=model)
         processes[model] = await gateway.processes(await gateway.add())
         await gateway.provider.close(keep_replicas=True)
-    await end_unwanted(tmp_path / "state", ["kept"])
+    await end_unwanted(tmp_path / "state", ["kept"], GpuAllocator(), Journal())
     assert all(map(alive, processes["kept"])) and not any(map(alive, processes["dropped"]))
+
+
+async def test_one_that_will_not_end_keeps_its_gpu_and_does_not_stop_the_gateway(
+    start, tmp_path, monkeypatch
+):
+    old = await start(gpus="01", env={"STUBBORN": 1})
+    await old.processes(await old.add())
+    gpus, journal = GpuAllocator("01"), Journal()
+    with monkeypatch.context() as patch:  # no test can make a process that outlives SIGKILL
+        patch.setattr("fleet.providers.command.run._GIVE_UP_AFTER_S", -60)
+        await end_unwanted(tmp_path / "state", [], gpus, journal)
+    await old.provider.kill(*old.pool.replicas.values())
+    assert gpus.free() == ["1"]
+    assert "Could not end m-1, whose model has left the config" in journal.recent[-1].reason
 
 
 async def test_a_stranger_with_a_reused_pid_is_neither_adopted_nor_signalled(start, tmp_path):
