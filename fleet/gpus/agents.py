@@ -15,6 +15,7 @@ from gpu_health.verdict import Report
 _POLL_S = 2.0
 _TIMEOUT_S = 5.0
 _LARGEST_BYTES = 2**20
+_LOCATE_EVERY_FAILURES = 30  # its node may have a new address
 
 Locate = Callable[[], Awaitable[str | None]]
 """Gives an agent's URL, or None when its node no longer exists."""
@@ -68,7 +69,7 @@ class Agents:
     async def read(self, node: Node) -> None:
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                if node.url is None or node.failures % 30 == 29:  # its node may have a new address
+                if node.url is None or (node.failures + 1) % _LOCATE_EVERY_FAILURES == 0:
                     node.url = await node.locate()
                 node.exists = node.url is not None
                 body = await self._fetch(node.url)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fleet.gpus.agents import Node
 from fleet.gpus.records import GpuKey, Quarantine
-from fleet.gpus.settings import HERE, GpuHealthSettings, host_of
+from fleet.gpus.settings import HERE, GpuHealthSettings, node_of
 from fleet.pool import Pool
 from fleet.provider import Provider
 from fleet.providers.settings import Kind
@@ -54,15 +54,17 @@ class Layout:
         self.local = {self.key(HERE, name): name for name in local_ids}
         """The allocator's id for each GPU of this machine."""
         self._listed = {
-            address.rpartition("//")[2].rstrip("/"): (agent.node_name, gpus)
+            name: (agent.node_name, gpus)
             for agent in settings.agents
-            for address, gpus in agent.replicas.items()
+            for name, gpus in agent.replicas.items()
         }
         placed = [
-            (model, r, *self._place(model, r)) for model in models for r in model.pool.replicas.values()
+            (model, replica, *self._place(model, replica))
+            for model in models
+            for replica in model.pool.replicas.values()
         ]
         self._sharing = Counter(node for _, _, node, _ in placed)
-        self.seats = [self._seat(*each) for each in placed if each[2]]
+        self.seats = [self._seat(model, replica, node, gpus) for model, replica, node, gpus in placed if node]
 
     @property
     def gpus(self) -> dict[GpuKey, Gpu]:
@@ -97,17 +99,15 @@ class Layout:
 
     def _place(self, model: Watched, replica: Replica) -> tuple[str, Sequence[str]]:
         if model.kind == "urls":
-            return self._listed.get(replica.id, (host_of(replica.url), ()))
+            return self._listed.get(replica.id, (node_of(replica.url), ()))
         if model.kind == "command":
-            return HERE if replica.gpus else "", replica.gpus
+            return (HERE if replica.gpus else ""), replica.gpus
         node = replica.node or ""
-        by_exporter = [
-            gpu.name for gpu in self.on(node).values() if (gpu.pod or "").endswith(f"/{replica.id}")
-        ]
         # A name that the agent does not use, such as a MIG instance's, says nothing of the GPU.
-        return node, replica.gpus if replica.gpus and all(
-            self.find(node, n) for n in replica.gpus
-        ) else by_exporter
+        if replica.gpus and all(self.find(node, name) for name in replica.gpus):
+            return node, replica.gpus
+        labelled = (gpu for gpu in self.on(node).values() if (gpu.pod or "").endswith(f"/{replica.id}"))
+        return node, [gpu.name for gpu in labelled]
 
     def _seat(self, model: Watched, replica: Replica, node: str, names: Sequence[str]) -> Seat:
         if names:

@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import Callable, Mapping
 
 from fleet.provider import ProviderError
-from fleet.providers.kubernetes.cluster import Cluster, Guard
+from fleet.providers.kubernetes.cluster import Cluster, ClusterError, Guard
 from fleet.providers.kubernetes.nodes import NodeMarks
+from fleet.providers.kubernetes.objects import url_at
 
 _RECHECK_S = 30.0
 _RETRY_S = 2.0
@@ -27,7 +28,7 @@ class NodeMarking:
             return None
         addresses = reversed(node["status"].get("addresses", ()))
         host = {each["type"]: each["address"] for each in addresses}.get("InternalIP", name)
-        return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        return url_at(host, port)
 
     def want(self, reasons: Mapping[str, str]) -> None:
         if reasons != self._wanted or (reasons.keys() - self.settled and self._in_charge()):
@@ -47,7 +48,9 @@ class NodeMarking:
                 said = None
             except ProviderError as error:
                 self.settled |= self._wanted.keys()  # their replicas are held, where they cannot be replaced
-                if said != (said := str(error)):
+                # An outage and a lost lead are in the journal already.
+                if isinstance(error, ClusterError) and not error.away and str(error) != said:
+                    said = str(error)
                     reason = f"GPU verdicts could not be put on the nodes: {error}"
                     self._cluster.journal.record("alert", reason, alert="kubernetes_refused")
                 await asyncio.sleep(_RETRY_S)

@@ -95,7 +95,7 @@ def _footprints(layout: Layout) -> list[Footprint]:
         Footprint(
             model.pool.model,
             [seat.gpus for seat in layout.seats if seat.model is model and seat.replica.state not in _LOST],
-            getattr(model.provider, "gpus_each", None),
+            model.provider.gpus_each,
         )
         for model in layout.models
         if model.kind != "kubernetes"

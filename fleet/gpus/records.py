@@ -54,10 +54,10 @@ class Records:
 
     def lift(self, key: GpuKey, agent_time: float) -> None:
         """What was found up to `agent_time` no longer counts against it, and nor do its strikes."""
-        rest = {name: each for name, each in self._facts.get(_QUARANTINES, {}).items() if name != str(key)}
-        self._facts.put(_QUARANTINES, rest or None)
+        others = {name: each for name, each in self._facts.get(_QUARANTINES, {}).items() if name != str(key)}
+        self._facts.put(_QUARANTINES, others or None)
         self._facts.put(_PARDONS, self._facts.get(_PARDONS, {}) | {str(key): agent_time})
-        strikes = [strike for strike in self._facts.get(_STRIKES, []) if str(key) not in strike[3]]
+        strikes = [[*rest, gpus] for *rest, gpus in self._facts.get(_STRIKES, []) if str(key) not in gpus]
         self._facts.put(_STRIKES, strikes or None)
 
     def pardoned_until(self, key: GpuKey) -> float:
@@ -72,7 +72,7 @@ class Records:
 
     def strike(self, strike: Strike) -> None:
         strikes = [*self.strikes(strike.at), strike]
-        self._facts.put(_STRIKES, [[*each[:3], sorted(map(str, each.gpus))] for each in strikes])
+        self._facts.put(_STRIKES, [[*rest, sorted(map(str, gpus))] for *rest, gpus in strikes])
 
 
 def _key(text: str) -> GpuKey:

@@ -3,18 +3,21 @@
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from fleet.providers.settings import Word
+from fleet.providers.settings import Word, or_its_url, replica_id
 from fleet.settings import Settings
 
 HERE = "localhost"
 
 
-def host_of(address: str) -> str:
-    """Of a URL or a `host:port`. Every name for this machine is one node."""
-    host = urlsplit(address if "//" in address else f"//{address}").hostname or address
-    return HERE if host in ("127.0.0.1", "::1") else host
+def node_of(url: str) -> str:
+    return _node(urlsplit(url).hostname or url)
+
+
+def _node(host: str) -> str:
+    """Every name for this machine is one node, and a host's name has no case."""
+    return HERE if host in ("127.0.0.1", "::1") else host.lower()
 
 
 def _agent_url(url: str) -> str:
@@ -30,21 +33,15 @@ class AgentSettings(Settings):
     """The address of a `tidegate gpu agent`, such as `http://127.0.0.1:9477`."""
     node: str | None = Field(default=None, pattern=r"^[\w.:-]+$")
     """Its machine, as replicas' URLs name it, or `localhost` for `command`. By default, `url`'s host."""
-    replicas: dict[str, list[Word]] = Field(default_factory=dict)
+    replicas: dict[Annotated[str, AfterValidator(replica_id)], list[Word]] = Field(default_factory=dict)
     """For `urls` replicas that share a machine: the GPUs of each, such as `{"10.0.0.5:8000": [0, 1]}`."""
 
     @property
     def node_name(self) -> str:
-        return host_of(self.url) if self.node is None else HERE if self.node == "127.0.0.1" else self.node
+        return node_of(self.url) if self.node is None else _node(self.node)
 
 
-Agent = Annotated[
-    AgentSettings,
-    BeforeValidator(
-        lambda value: {"url": value} if isinstance(value, str) else value,
-        json_schema_input_type=str | AgentSettings,
-    ),
-]
+Agent = Annotated[AgentSettings, or_its_url(AgentSettings)]
 
 
 class GpuHealthSettings(Settings):

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _TICK_S = 1.0
 _LEAST_PAUSE_S = 0.1  # hundreds of agents may each have news
 _FAILURES_BEFORE_ALERT = 5
+_AFTER_DRAIN = {Move.REPLACE: AfterDrain.RESTART, Move.HOLD: AfterDrain.STAY}
 
 
 class GpuWatch:
@@ -84,7 +85,8 @@ class GpuWatch:
 
     def step(self) -> None:
         self._follow_agents()
-        if not (self.agents.nodes or self.records.quarantines() or self._barred or self._held):
+        to_undo = self._barred or self._held or self._marking
+        if not (self.agents.nodes or self.records.quarantines() or to_undo):
             return
         self._assign_pods()
         layout = self.layout()
@@ -213,9 +215,7 @@ class GpuWatch:
             key = min(seat.gpus & quarantines.keys())
             whose = "its" if seat.certain else "its node's"
             reason = f"{whose} GPU {key.name} is quarantined: {quarantines[key].reason}"
-            then = {Move.REPLACE: AfterDrain.RESTART, Move.HOLD: AfterDrain.STAY}.get(
-                move, seat.replica.after_drain
-            )
+            then = _AFTER_DRAIN.get(move, seat.replica.after_drain)
             if seat.model.pool.drain(seat.replica, then, reason, now, evacuate=True) and move is Move.HOLD:
                 self._held[seat.replica] = reason
 

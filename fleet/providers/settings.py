@@ -36,6 +36,19 @@ def _base_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
+def replica_id(address: str) -> str:
+    """The name of a listed replica, from its URL with or without the scheme."""
+    return _base_url(address if "://" in address else f"http://{address.strip()}").partition("://")[2]
+
+
+def or_its_url(section: type[Settings]) -> BeforeValidator:
+    """Lets a section that needs only its `url` be written as that alone."""
+    return BeforeValidator(
+        lambda value: {"url": value} if isinstance(value, str) else value,
+        json_schema_input_type=str | section,
+    )
+
+
 Word = Annotated[str, BeforeValidator(_word, json_schema_input_type=str | float)]
 Name = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
 
@@ -49,13 +62,7 @@ class UrlSettings(Settings):
     """Its own limit on sequences, where that differs from the model's."""
 
 
-Url = Annotated[
-    UrlSettings,
-    BeforeValidator(
-        lambda value: {"url": value} if isinstance(value, str) else value,
-        json_schema_input_type=str | UrlSettings,
-    ),
-]
+Url = Annotated[UrlSettings, or_its_url(UrlSettings)]
 
 
 class KubernetesSettings(Settings):
@@ -111,7 +118,7 @@ class ReplicasSettings(Settings):
     def _has_no_repeat(cls, urls: list[UrlSettings] | None) -> list[UrlSettings] | None:
         seen = set()
         for entry in urls or ():
-            if (address := entry.url.partition("://")[2]) in seen:
+            if (address := replica_id(entry.url)) in seen:
                 raise ValueError(f"{entry.url} is listed twice")
             seen.add(address)
         return urls

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fleet.pool import Pool
 from fleet.providers.hands_off import HandsOff
-from fleet.providers.settings import UrlSettings
+from fleet.providers.settings import UrlSettings, replica_id
 from fleet.replica import AfterDrain, Replica, State
 
 _SWEEP_EVERY_S = 0.1
@@ -15,7 +15,7 @@ _SWEEP_EVERY_S = 0.1
 class UrlsProvider(HandsOff):
     manages = False
 
-    def __init__(self, pool: Pool, urls: Sequence[str | UrlSettings], version: str = "1") -> None:
+    def __init__(self, pool: Pool, urls: Sequence[UrlSettings], version: str) -> None:
         super().__init__("these replicas are listed by URL, so Tidegate cannot start or end them")
         self._pool = pool
         self._urls, self._version = urls, version
@@ -24,11 +24,10 @@ class UrlsProvider(HandsOff):
     async def open(self) -> None:
         self.update(self._urls, self._version)
 
-    def update(self, urls: Sequence[str | UrlSettings], version: str) -> None:
+    def update(self, urls: Sequence[UrlSettings], version: str) -> None:
         """Follows a changed config. A replica that is no longer listed finishes its answers first."""
         now = time.monotonic()
-        entries = [UrlSettings(url=url) if isinstance(url, str) else url for url in urls]
-        wanted = {entry.url.partition("://")[2]: entry for entry in entries}
+        wanted = {replica_id(entry.url): entry for entry in urls}
         for name, entry in wanted.items():
             self._list(name, entry, version, now)
         for replica in list(self._pool.replicas.values()):

@@ -2,6 +2,7 @@
 
 A pod has a directory and a loopback address of its own. In its arguments, variables and mounted
 ConfigMaps, each mount path is rewritten to lie in that directory, and 0.0.0.0 becomes that address.
+It knows only as much of a pod's spec as the chart and the tests use.
 """
 
 import base64
@@ -49,9 +50,6 @@ class Container:
             "HOSTNAME": self._pod["metadata"]["name"],
             "KUBECONFIG": str(self._plane.kubeconfig_for(self._namespace, account, kubeconfig)),
         }
-        for source in self.spec.get("envFrom", ()):
-            kind = "secret" if "secretRef" in source else "configMap"
-            env |= self._data(kind, source[f"{kind}Ref"]["name"])
         for variable in self.spec.get("env", ()):
             source = variable.get("valueFrom")
             env[variable["name"]] = (
@@ -74,8 +72,6 @@ class Container:
                 if not target.is_symlink():  # to the node's directory, never to this machine's own path
                     node = self._directory.parents[1] / "nodes" / self._pod["spec"]["nodeName"]
                     target.symlink_to(node / volume["hostPath"]["path"].lstrip("/"))
-            elif "subPath" in mount:
-                target.write_text(self._files(volume)[mount["subPath"]])
             else:
                 target.mkdir(exist_ok=True)
                 for name, text in self._files(volume).items():
@@ -89,14 +85,11 @@ class Container:
 
     def _files(self, volume):
         if source := volume.get("configMap"):
-            data = {
-                key: self._localise(text) for key, text in self._data("configMap", source["name"]).items()
-            }
-        elif source := volume.get("secret"):
-            data = self._data("secret", source["secretName"])
-        else:
-            return {}
-        return {item["path"]: data[item["key"]] for item in source["items"]} if "items" in source else data
+            data = self._data("configMap", source["name"])
+            return {name: self._localise(text) for name, text in data.items()}
+        if source := volume.get("secret"):
+            return self._data("secret", source["secretName"])
+        return {}
 
     def _data(self, kind, name):
         data = self._plane.get(f"/api/v1/namespaces/{self._namespace}/{kind.lower()}s/{name}").get("data", {})
@@ -105,9 +98,8 @@ class Container:
         )
 
     def _look_up(self, source):
-        for kind in ("secret", "configMap"):
-            if reference := source.get(f"{kind}KeyRef"):
-                return self._data(kind, reference["name"])[reference["key"]]
+        if reference := source.get("secretKeyRef"):
+            return self._data("secret", reference["name"])[reference["key"]]
         value = self._pod | {"status": {"podIP": self._ip, "hostIP": "127.0.0.1"}}
         for plain, quoted in re.findall(r"(\w+)|\['(.*?)'\]", source["fieldRef"]["fieldPath"]):
             value = value[plain or quoted]

@@ -14,6 +14,7 @@ import httpx
 import trustme
 
 from fleet.providers.command.ports import pick_port
+from fleet.providers.kubernetes.nodes import CONDITION, TAINT
 
 BIN = Path.home() / ".cache/tidegate-ci/kubernetes/bin"
 DIE_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
@@ -126,6 +127,12 @@ class ControlPlane:
         if response.is_error:
             raise httpx.HTTPStatusError(response.text, request=response.request, response=response)
         return response.json()
+
+    def marks(self, node):
+        """Whether it has Tidegate's taint, and whether it has its condition."""
+        found = self.get(f"/api/v1/nodes/{node}")
+        taints, conditions = found["spec"].get("taints", ()), found["status"]["conditions"]
+        return TAINT in [each["key"] for each in taints], CONDITION in [each["type"] for each in conditions]
 
     def run(self, program, *arguments, stdin=None):
         """Runs `kubectl` or `helm`, and returns what it printed."""

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import threading
 import time
@@ -24,7 +23,7 @@ def stamp():
 
 
 class PodRunner(threading.Thread):
-    """Readiness probes and a preStop sleep are honoured. Liveness probes and init containers are not."""
+    """An HTTP readiness probe and a preStop `sleep` are honoured. Other probes and hooks are not."""
 
     def __init__(self, plane, pod, ip, gpus, directory):
         super().__init__(daemon=True)
@@ -93,16 +92,13 @@ class PodRunner(threading.Thread):
         self._starts, self._state = self._starts + 1, {"running": {"startedAt": stamp()}}
 
     def _is_ready(self):
-        probe = self._container.spec.get("readinessProbe", {})
+        if (get := self._container.spec.get("readinessProbe", {}).get("httpGet")) is None:
+            return True
+        url = f"http://{self.ip}:{self._container.port(get['port'])}{get['path']}"
         try:
-            if get := probe.get("httpGet"):
-                url = f"http://{self.ip}:{self._container.port(get['port'])}{get['path']}"
-                return self._probes.get(url).is_success
-            if tcp := probe.get("tcpSocket"):
-                socket.create_connection((self.ip, self._container.port(tcp["port"])), timeout=1).close()
+            return self._probes.get(url).is_success
         except (OSError, httpx.HTTPError):
             return False
-        return True
 
     def _report(self, ready):
         if self._reported == (ready, self._starts, self._state):
@@ -126,7 +122,7 @@ class PodRunner(threading.Thread):
     def _terminate(self):
         hook = self._container.spec.get("lifecycle", {}).get("preStop", {})
         words = " ".join(hook.get("exec", {}).get("command", ())).split()
-        pause_s = float(words[-1]) if "sleep" in words else hook.get("sleep", {}).get("seconds", 0)
+        pause_s = float(words[-1]) if "sleep" in words else 0
         began, asked = time.monotonic(), False
         while (pod := self.pod) and self.process and self.process.poll() is None:
             waited_s = time.monotonic() - began

@@ -4,17 +4,14 @@ One release serves every test, since an install is slow. Each test first waits f
 """
 
 import asyncio
-import functools
-import http.server
 import signal
-import threading
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
-from fleet.providers.kubernetes.nodes import CONDITION, TAINT
 from gateway.tenants import hash_key
+from tests.cluster.exporter import Exporter
 from tests.cluster.rig import NODES
 from tests.deploy.release import MODEL, REPLICAS, Release, until
 
@@ -25,37 +22,16 @@ UNITS_EACH = 1 / 6  # half a second, in one of three slots
 QUOTA = 60
 
 
-class Gpus(http.server.SimpleHTTPRequestHandler):
-    """Each node's dcgm-exporter."""
-
-    @staticmethod
-    def write(folder, node, faulty=None):
-        line = 'DCGM_FI_DEV_ROW_REMAP_FAILURE{{gpu="{0}",UUID="GPU-{1}-{0}"}} {2}\n'
-        lines = (line.format(n, node, int(f"GPU-{node}-{n}" == faulty)) for n in range(NODES[node]))
-        (folder / "new").write_text("".join(lines))
-        (folder / "new").replace(folder / node)
-
-    def log_message(self, *_):
-        pass
+@pytest.fixture(scope="module")
+def exporter():
+    with Exporter() as exporter:
+        yield exporter
 
 
 @pytest.fixture(scope="module")
-def gpus(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpus")
+def installed(plane, kubelet, exporter, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("node")
     (folder / "kernel.log").touch()
-    for node in NODES:
-        Gpus.write(folder, node)
-    with http.server.ThreadingHTTPServer(
-        ("127.0.0.1", 0), functools.partial(Gpus, directory=folder)
-    ) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield folder, f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def installed(plane, kubelet, gpus):
-    folder, exporter = gpus
     model = {
         "scale": {"min": 1, "max": 1},
         "cost": {"c": UNITS_EACH, "alpha": 0, "beta": 0, "gamma": 0, "delta": 0},
@@ -70,7 +46,7 @@ def installed(plane, kubelet, gpus):
     values = {
         "gateway": {"replicas": 0},
         "config": {"models": {MODEL: model}, "tenants": tenants},
-        "agent": {"args": [f"--dcgm-exporter={exporter}/$(NODE_NAME)", *sources]},
+        "agent": {"args": [f"--dcgm-exporter={exporter.url}/$(NODE_NAME)", *sources]},
         "example": {"maxNumSeqs": SLOTS + 1, "env": [{"name": "SIM_FLAGS", "value": "--token-rate 20"}]},
     }
     for node in NODES:
@@ -148,29 +124,24 @@ async def test_a_rolling_update_of_replicas_and_gateways_loses_no_answer(release
     assert traffic.by_replica.keys() - old_replicas.keys()
 
 
-async def test_a_faulty_gpus_replica_is_replaced_on_a_healthy_node(release, gpus):
+async def test_a_faulty_gpus_replica_is_replaced_on_a_healthy_node(release, exporter):
     _, follower, _ = gateways = await with_three_replicas(release)
     before = release.pods("example")
     hit = release.runner(min(before))
 
-    def marks():
-        node = release.plane.get(f"/api/v1/nodes/{hit.node}")
-        taints, conditions = node["spec"].get("taints", ()), node["status"]["conditions"]
-        return TAINT in [each["key"] for each in taints], CONDITION in [each["type"] for each in conditions]
-
     async with losing_no_answer(release, gateways, streams=2):
-        Gpus.write(gpus[0], hit.node, faulty=hit.gpus[0])
+        exporter.faulty.add(hit.gpus[0])
         await until(lambda: hit.name not in release.pods("example"))
         await release.settled(3)
     [successor] = release.pods("example").keys() - before.keys()
     assert release.runner(successor).node != hit.node
-    assert marks() == (True, True)
+    assert release.plane.marks(hit.node) == (True, True)
     events = release.plane.get("/api/v1/namespaces/default/events", fieldSelector="reason=GPUFault")["items"]
     assert {event["involvedObject"]["name"] for event in events} == {hit.node}
 
-    Gpus.write(gpus[0], hit.node)
+    exporter.faulty.clear()
     release.admin(follower, "gpus/release", {"gpu": hit.gpus[0], "node": hit.node})
-    await until(lambda: marks() == (False, False))
+    await until(lambda: release.plane.marks(hit.node) == (False, False))
 
 
 async def test_three_gateways_keep_a_quota_and_the_reserved_slot(release):

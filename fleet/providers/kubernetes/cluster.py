@@ -7,7 +7,7 @@ because building the client's models would take the interpreter from the relay f
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -31,6 +31,7 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _TIMEOUT_S = 5.0
 _WATCH_S = 30  # short, because a watch that is cut without a word looks like a quiet one
 _CONFLICT_TRIES = 8
+_PAGE_ITEMS = 100  # decoding a page holds the interpreter, so pages are short
 
 
 class ClusterError(ProviderError):
@@ -68,6 +69,14 @@ class Cluster:
 
     async def get(self, path: str, **query: object) -> Json:
         return await self._call(lambda: _decode(self._request("GET", path, query).data))
+
+    async def pages(self, path: str, **query: object) -> AsyncIterator[Json]:
+        while True:
+            page = await self.get(path, limit=_PAGE_ITEMS, **query)
+            yield page
+            if not (more := page["metadata"].get("continue")):
+                return
+            query["continue"] = more
 
     async def find(self, path: str) -> Json | None:
         try:

@@ -15,7 +15,6 @@ T = TypeVar("T")
 
 _RELIST_EVERY_S = 120.0  # mends whatever a watch has missed without saying so
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.25, 3.0
-_PAGE = 100  # decoding a page holds the interpreter, so pages are short
 
 
 class Mirror(Generic[T]):
@@ -65,13 +64,8 @@ class Mirror(Generic[T]):
 
     async def _list(self) -> str:
         items: dict[str, T] = {}
-        more: dict[str, str] = {}
-        while True:
-            page = await self._cluster.get(self._path, limit=_PAGE, **self.query, **more)
+        async for page in self._cluster.pages(self._path, **self.query):
             items |= {item["metadata"]["uid"]: self._digest(item) for item in page["items"] or ()}
-            if not page["metadata"].get("continue"):
-                break
-            more = {"continue": page["metadata"]["continue"]}
         self.items, self.listed = items, True
         self._on_change()
         self.tried.set()

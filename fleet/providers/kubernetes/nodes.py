@@ -30,7 +30,7 @@ class NodeMarks:
         conditions = {node["metadata"]["name"]: _condition(node) for node in await self._nodes()}
         return {name: condition.get("message", "") for name, condition in conditions.items() if condition}
 
-    async def mark(self, name: str, reason: str, taint: bool = True) -> bool:
+    async def mark(self, name: str, reason: str) -> bool:
         """Returns whether the node is now tainted. The cap holds back the taint, and nothing else."""
         reason = reason[:_MESSAGE_CHARS]
         async with self._marking:
@@ -44,7 +44,7 @@ class NodeMarks:
                     name, {"status": "True", "reason": "GPUFault", "message": reason} | times
                 )
             tainted, outcome = _tainted(node), ""
-            if taint and not tainted:
+            if not tainted:
                 if why_not := self._why_not_taint(name, await self._nodes()):
                     outcome = f"; it is not tainted, because {why_not}"
                 else:
@@ -73,12 +73,7 @@ class NodeMarks:
         return None
 
     async def _nodes(self) -> list[Json]:
-        page = await self._cluster.get(_NODES, limit=100)
-        nodes: list[Json] = page["items"]
-        while more := page["metadata"].get("continue"):
-            page = await self._cluster.get(_NODES, **{"limit": 100, "continue": more})
-            nodes += page["items"]
-        return nodes
+        return [node async for page in self._cluster.pages(_NODES) for node in page["items"]]
 
     async def _set_condition(self, name: str, fields: Json) -> None:
         patch = {"status": {"conditions": [{"type": CONDITION, **fields}]}}

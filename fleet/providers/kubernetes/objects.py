@@ -48,7 +48,7 @@ class Pod:
             workload=_workload(metadata),
             version=labels.get("pod-template-hash") or labels.get("controller-revision-hash", ""),
             node=pod["spec"].get("nodeName"),
-            url=ip and f"http://{f'[{ip}]' if ':' in ip else ip}:{port}",
+            url=ip and url_at(ip, port),
             phase=status.get("phase", "Pending"),
             ready=conditions.get("Ready", {}).get("status") == "True",
             terminating="deletionTimestamp" in metadata,
@@ -101,6 +101,10 @@ class Workload:
             rolling=status.get("updatedReplicas", 0) < status.get("replicas", 0),
             stuck="; ".join(troubles) or None,
         )
+
+
+def url_at(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def serving_container(pod_spec: Json, port: int) -> Json:

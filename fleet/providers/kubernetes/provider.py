@@ -27,11 +27,8 @@ class KubernetesProvider:
 
     manages = True
 
-    def __init__(
-        self, pool: Pool, settings: KubernetesSettings, cluster: Cluster, leading: Guard | None = None
-    ) -> None:
-        self._pool, self._cluster = pool, cluster
-        self._leading = leading or (lambda: pool.leading)
+    def __init__(self, pool: Pool, settings: KubernetesSettings, cluster: Cluster, leading: Guard) -> None:
+        self._pool, self._cluster, self._leading = pool, cluster, leading
         self._view = View(cluster, settings, self._follow)
         self._records = Records(pool)
         self._resizing = asyncio.Lock()

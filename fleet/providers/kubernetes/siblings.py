@@ -8,14 +8,10 @@ from fleet.providers.kubernetes.objects import Pod
 
 
 class Siblings:
-    """A gateway counts from its first address to its end: while it drains, it still holds slots.
+    """A gateway counts from its first address to its end: while it drains, it still holds slots."""
 
-    It finds the GPU agents just as well, given their labels.
-    """
-
-    def __init__(self, cluster: Cluster, selector: str, port: int, own_name: str | None = None) -> None:
+    def __init__(self, cluster: Cluster, selector: str, port: int, own_name: str) -> None:
         self.urls: dict[str, str] = {}  # by pod name
-        self.nodes: dict[str, str] = {}  # by pod name
         self.watchers: list[Callable[[dict[str, str]], None]] = []
         self._cluster, self._selector, self._port, self._own_name = cluster, selector, port, own_name
         self._pods: Mirror[Pod] | None = None
@@ -37,7 +33,6 @@ class Siblings:
             self._cluster.journal.record("alert", reason, alert="kubernetes_refused")
         self._refused = self._pods.refusal is not None
         pods = [p for p in self._pods.items.values() if p.url and not p.finished and p.name != self._own_name]
-        self.nodes = {pod.name: pod.node for pod in pods if pod.node}
         if (urls := {pod.name: pod.url for pod in pods}) != self.urls:
             self.urls = urls
             for watcher in self.watchers:

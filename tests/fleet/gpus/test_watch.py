@@ -163,6 +163,15 @@ async def test_listed_replicas_whose_gpus_are_not_known_are_taken_out_only_when_
     assert rig.states() == ["ready", "draining"]
 
 
+async def test_a_listed_replica_is_found_however_its_address_is_written(rig):
+    replicas = {"HTTP://127.0.0.1:8000/v1/": [0], "127.0.0.1:8001/v1": [1]}
+    rig = rig(
+        kind="urls", agents=[{"url": "http://127.0.0.1:9477", "node": "LocalHost", "replicas": replicas}]
+    )
+    rig.says(fault(1))
+    assert rig.states() == ["ready", "draining"]
+
+
 @pytest.mark.parametrize(("mode", "said"), [("paused", 1), ("observing", 1), ("following", 0)])
 async def test_who_may_not_act_touches_nothing(rig, mode, said):
     rig = rig()
@@ -236,6 +245,7 @@ def test_no_order_of_verdicts_empties_a_model_or_the_fleet(data, count, share):
     [
         (["127.0.0.1:9477"], "not an agent's address"),
         (["http://localhost:1", "http://127.0.0.1:2"], "two agents"),
+        ([{"url": "http://a:1", "replicas": {"a:port": [0]}}], "Port could not be cast"),
     ],
 )
 def test_a_mistake_in_the_settings_is_named(agents, says):

@@ -9,6 +9,8 @@ from fleet.providers.urls import UrlsProvider
 from fleet.replica import State
 from tests.fleet.waiting import until
 
+A, B, C = (UrlSettings(url=f"http://{host}:1") for host in "abc")
+
 
 @pytest.fixture
 def pool():
@@ -17,9 +19,7 @@ def pool():
 
 @pytest.fixture
 async def provider(pool):
-    provider = UrlsProvider(
-        pool, ["http://a:1", UrlSettings(url="http://b:1", capacity=2, max_num_seqs=8)], "v1"
-    )
+    provider = UrlsProvider(pool, [A, UrlSettings(url=B.url, capacity=2, max_num_seqs=8)], "v1")
     await provider.open()
     yield provider
     await provider.close(keep_replicas=False)
@@ -39,7 +39,7 @@ async def test_a_reload_keeps_what_stays_and_lets_what_goes_finish(pool, provide
     a, b = pool.replicas.values()
     pool.move(a, State.READY, "answered", 0)
     b.inflight = 1
-    provider.update(["http://a:1", "http://c:1"], "v2")
+    provider.update([A, C], "v2")
     await until(lambda: b.state is State.DRAINING)
     assert list(pool.replicas) == ["a:1", "b:1", "c:1"]
     assert (a.state, a.version, b.version) == (State.READY, "v2", "v1")
@@ -49,7 +49,7 @@ async def test_a_reload_keeps_what_stays_and_lets_what_goes_finish(pool, provide
 
 async def test_a_url_that_comes_back_while_draining_stays(pool, provider):
     a, b = pool.replicas.values()
-    provider.update(["http://a:1"], "v1")
-    provider.update(["http://b:1"], "v1")
+    provider.update([A], "v1")
+    provider.update([B], "v1")
     await until(lambda: a.id not in pool.replicas)
     assert pool.replicas == {"b:1": b} and b.state is State.STARTING

@@ -36,7 +36,7 @@ async def connect(site):
 async def provide(connect):
     providers = []
 
-    async def provide(cluster=None, leading=None, **settings):
+    async def provide(cluster=None, leading=lambda: True, **settings):
         cluster = cluster or await connect()
         pool = Pool("sim", Endpoint("sim"), cluster.journal)
         settings = KubernetesSettings(**settings or {"deployment": "model"})

@@ -1,6 +1,5 @@
 """What needs no cluster."""
 
-import json
 import sys
 from dataclasses import replace
 
@@ -17,7 +16,6 @@ from fleet.providers.kubernetes.cluster import Cluster
 from fleet.providers.kubernetes.objects import Pod, Workload
 from fleet.providers.kubernetes.records import Records
 from fleet.replica import State
-from gpu_health.passive.pods import gpus_by_pod
 
 
 def pod(name, **fields):
@@ -131,19 +129,6 @@ def test_every_form_of_selector_is_kept():
     ]
     workload = Workload.of({"spec": {"selector": {"matchLabels": {"app": "m"}, "matchExpressions": rules}}})
     assert workload.selector == "app=m,a in (1,2),b notin (3),c,!d"
-
-
-def test_gpus_are_mapped_to_pods_and_an_unreadable_map_is_unknown(tmp_path):
-    entries = [
-        {"PodUID": "p", "ResourceName": "nvidia.com/gpu", "DeviceIDs": {"0": ["GPU-b"], "1": ["GPU-a::3"]}},
-        {"PodUID": "p", "ResourceName": "rdma/ib", "DeviceIDs": {"-1": ["mlx5_0"]}},
-    ]
-    path = tmp_path / "checkpoint"
-    assert gpus_by_pod(path) == {}
-    path.write_text(json.dumps({"Data": {"PodDeviceEntries": entries}}))
-    assert gpus_by_pod(path) == {"p": ("GPU-a", "GPU-b")}
-    path.write_text(path.read_text()[:40])
-    assert gpus_by_pod(path) == {}
 
 
 @pytest.mark.parametrize("text", [None, "", "token: [secret"])

@@ -1,10 +1,6 @@
 """A real agent's verdict, on a real control plane."""
 
 import asyncio
-import contextlib
-import functools
-import http.server
-import threading
 
 import pytest
 
@@ -13,11 +9,11 @@ from fleet.gpus.layout import Watched
 from fleet.gpus.settings import GpuHealthSettings
 from fleet.gpus.watch import GpuWatch
 from fleet.providers.command.gpus import GpuAllocator
-from fleet.providers.kubernetes.nodes import CONDITION, TAINT
 from fleet.replica import State
 from gpu_health.passive.pods import CHECKPOINT
 from liveness.settings import LivenessSettings
 from liveness.watch import Liveness
+from tests.cluster.exporter import Exporter
 from tests.fleet.waiting import until
 from tests.gpu_health.rig import Node, build_nvml
 
@@ -34,11 +30,6 @@ async def test_a_faulty_gpus_pod_moves_to_another_node_and_its_node_is_marked(
     hit, other = await until(lambda: len(ready := pool.in_state(State.READY)) == 2 and ready, 60)
     path = f"/api/v1/nodes/{hit.node}"
 
-    def marks():
-        node = site.plane.get(path)
-        taints = [taint["key"] for taint in node["spec"].get("taints", ())]
-        return TAINT in taints, CONDITION in [condition["type"] for condition in node["status"]["conditions"]]
-
     def set_address(address):
         site.plane.patch(
             f"{path}/status", {"status": {"addresses": [{"type": "InternalIP", "address": address}]}}
@@ -46,17 +37,14 @@ async def test_a_faulty_gpus_pod_moves_to_another_node_and_its_node_is_marked(
 
     # Every test node has one address, so the node with the agent gets its own.
     node, gpu = Node(tmp_path, build_nvml(tmp_path), gpus=0), site.runner(hit).gpus[0]
-    scrape = tmp_path / "metrics"
-    series = 'DCGM_FI_DEV_ROW_REMAP_FAILURE{{gpu="{0}",UUID="GPU-{1}-{0}"}} {2}\n'
-    scrape.write_text("".join(series.format(n, hit.node, int(gpu.endswith(str(n)))) for n in range(4)))
     checkpoint = site.kubelet.host_path(hit.node, CHECKPOINT)
     set_address("127.0.0.2")
     try:
         with (
-            serving(tmp_path) as exporter,
+            Exporter(faulty={gpu}) as exporter,
             node.agent(
                 *["--listen", "127.0.0.2:0", "--kubelet-checkpoint", checkpoint],
-                *["--dcgm-exporter", f"{exporter}/metrics"],
+                *["--dcgm-exporter", f"{exporter.url}/{hit.node}"],
             ) as agent,
         ):
             settings = GpuHealthSettings(agent_port=agent.rpartition(":")[2])
@@ -67,19 +55,9 @@ async def test_a_faulty_gpus_pod_moves_to_another_node_and_its_node_is_marked(
             background(watch.run())
             ready = await until(lambda: len(r := pool.in_state(State.READY)) == 2 and hit not in r and r, 90)
             [successor] = set(ready) - {other}
-            assert (hit.gpus, successor.node != hit.node, marks()) == ((gpu,), True, (True, True))
+            assert hit.gpus == (gpu,) and successor.node != hit.node
+            assert site.plane.marks(hit.node) == (True, True)
             watch.release(*watch.quarantined(gpu, hit.node))
-            await until(lambda: marks() == (False, False))
+            await until(lambda: site.plane.marks(hit.node) == (False, False))
     finally:
         set_address("127.0.0.1")
-
-
-@contextlib.contextmanager
-def serving(folder):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
