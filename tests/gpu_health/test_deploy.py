@@ -52,6 +52,16 @@ def test_the_health_check_drains_and_resumes_only_its_own(node, slurm):
     assert slurm("health-check", reason="tidegate-gpu: faulty") == (0, "update NodeName=n1 State=resume")
 
 
+def test_an_applications_own_fault_does_not_keep_a_node_drained(node, slurm):
+    node.write_log(xid_line(0, 13))
+    assert slurm("health-check", reason="tidegate-gpu: faulty") == (0, "update NodeName=n1 State=resume")
+
+
+def test_anothers_reason_is_kept_however_it_ends(node, slurm):
+    node.set(1, remap_pending=1)
+    assert slurm("health-check", reason="see tickets/4711/") == (0, "")
+
+
 def test_the_unit_starts_a_valid_command_and_systemd_accepts_it(tmp_path):
     unit = (DEPLOY / "systemd/tidegate-gpu-agent.service").read_text()
     words = next(line for line in unit.splitlines() if line.startswith("ExecStart=")).split()
