@@ -1,6 +1,7 @@
 """What was measured of one model on one kind of replica, and the file that keeps it."""
 
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -80,7 +81,9 @@ def shipped_profiles() -> list[str]:
 def load_profile(name_or_path: str | Path) -> Profile:
     """Reads a shipped profile by its name, or a file that `tidegate calibrate` wrote."""
     shipped = shipped_profiles()
-    path = SHIPPED / f"{name_or_path}.json" if name_or_path in shipped else Path(name_or_path).expanduser()
+    path = SHIPPED / f"{name_or_path}.json" if name_or_path in shipped else Path(name_or_path)
+    with suppress(RuntimeError):  # for `~name` with no such user, which then is a file that is not there
+        path = path.expanduser()
     try:
         content = path.read_bytes()
     except OSError as error:

@@ -31,9 +31,10 @@ def test_costs_are_those_of_the_slots_or_of_the_batch_that_holds_the_targets(max
     assert PROFILE.cost_model(max_batch) == PROFILE.timing.cost_model(batch)
 
 
-def test_an_unknown_name_is_refused_with_the_names_that_exist():
+@pytest.mark.parametrize("name", ["llama-8b", "~llama-8b/profile.json"])
+def test_an_unknown_name_is_refused_with_the_names_that_exist(name):
     with pytest.raises(ProfileError, match=r"llama-8b.*No such file.*llama-70b-4xh100, llama-8b-h200"):
-        load_profile("llama-8b")
+        load_profile(name)
 
 
 def edited(**changes):
