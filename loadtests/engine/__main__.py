@@ -7,6 +7,7 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import uvloop
@@ -17,14 +18,13 @@ from loadtests.engine.options import FEATURES, PROFILES
 from loadtests.engine.replica import SimulatedReplica
 
 
-def _positive(text: str) -> float:
-    if not 0 < float(text) < float("inf"):
-        raise argparse.ArgumentTypeError("must be above zero")
-    return float(text)
+def _within(low: float, high: float, kind: type[float] = float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= kind(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low:g} to {high:g}")
+        return kind(text)
 
-
-def _count(text: str) -> int:
-    return int(_positive(str(int(text))))
+    return number
 
 
 def _arguments() -> dict[str, Any]:
@@ -34,32 +34,26 @@ def _arguments() -> dict[str, Any]:
         epilog=f"""To make it fail, POST {{"fault": NAME}} to /sim/fault: {", ".join(Fault)}, or null.""",
         argument_default=argparse.SUPPRESS,
     )
-    add = parser.add_argument
-    add("--port", type=int, required=True, help="0 picks a free one")
+    add, count, positive = parser.add_argument, _within(1, 1e12, int), _within(1e-6, 1e9)
+    add("--port", type=_within(0, 65535, int), required=True, help="0 picks a free one")
     add("--host", help="default: 127.0.0.1")
     add("--model", "--served-model-name", help="default: sim")
-    add("--max-num-seqs", type=_count, help="default: 256")
-    add("--max-model-len", type=_count)
-    add("--kv-tokens", type=_count, help="the size of the KV cache")
-    add("--engines", type=_count, help="data-parallel ranks")
+    add("--max-num-seqs", type=count, help="default: 256")
+    add("--max-model-len", type=count)
+    add("--kv-tokens", type=count, help="the size of the KV cache")
+    add("--engines", type=_within(1, 1024, int), help="data-parallel ranks")
     add(
         "--profile",
         choices=PROFILES,
         default="8b",
         help="step times of Llama 8B on an H200, or 70B on 4 H100s",
     )
-    add("--speed", type=_positive, help="how many times as fast as the profile")
-    add("--token-rate", type=_positive, help="tokens a second for each answer, whatever the batch")
-    add("--long-prefill-token-threshold", dest="chunk_tokens", type=_count)
+    add("--speed", type=positive, help="how many times as fast as the profile")
+    add("--token-rate", type=positive, help="tokens a second for each answer, whatever the batch")
     add("--scheduling-policy", choices=["priority", "fcfs"])
-    add("--startup", dest="startup_s", type=float, help="seconds for which the port refuses connections")
-    add("--wake", dest="wake_s", type=float, help="seconds that /wake_up takes")
-    add(
-        "--keep-alive", dest="keep_alive_s", type=_positive, help="seconds until an idle connection is closed"
-    )
+    add("--startup", dest="startup_s", type=_within(0, 1e9), help="seconds for which it refuses connections")
+    add("--keep-alive", dest="keep_alive_s", type=positive, help="seconds until an idle connection is closed")
     add("--api-key")
-    add("--reasoning", action="store_true", help="think before every chat answer")
-    add("--weights", type=int, help="another number gives other answers")
     add("--without", action="append", choices=FEATURES, help="lack a feature, as an older vLLM does")
     arguments = vars(parser.parse_args())
     arguments["timing"] = PROFILES[arguments.pop("profile")]
@@ -87,7 +81,7 @@ async def _serve(replica: SimulatedReplica) -> None:
         print(f"A simulated replica of {replica.options.model} is listening on {replica.url}", flush=True)
         await ended.wait()
         replica.inject(Fault.ABORT)
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01)  # lets the last events leave
 
 
 def main() -> None:
@@ -96,7 +90,7 @@ def main() -> None:
     gc.freeze()
     try:
         uvloop.run(_serve(replica))
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         sys.exit(f"Cannot listen on {replica.url}: {error}")
 
 

@@ -12,6 +12,14 @@ from loadtests.engine.prompts import Json
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
+# The parsers: in this kind of text, this token begins that kind.
+_MOVES = {
+    ("content", tokens.THINK): "reasoning",
+    ("reasoning", tokens.THINK_END): "content",
+    ("content", tokens.CALL): "name",
+    ("arguments", tokens.CALL_END): "content",
+}
+
 
 @dataclass(slots=True)
 class Delta:
@@ -66,7 +74,7 @@ class Choice:
     def __init__(self, ask: Ask, index: int, options: Options) -> None:
         self.ask, self.index, self.prompt = ask, index, ask.prompts[index // ask.n]
         seed = None if ask.seed is None else ask.seed + index % ask.n
-        self.writer = Writer(ask, self.prompt, seed, options.weights)
+        self.writer = Writer(ask, self.prompt, seed)
         self.limit = ask.max_tokens or options.max_model_len - len(self.prompt)
         self.count, self.finished = 0, False
         self._utf8 = _Utf8("replace")
@@ -121,13 +129,7 @@ class Choice:
 
     def _parse(self, delta: Delta) -> None:
         """Begins in plain content whatever the prompt holds, so half a block leaks as content."""
-        moves = {
-            ("content", tokens.THINK): "reasoning",
-            ("reasoning", tokens.THINK_END): "content",
-            ("content", tokens.CALL): "name",
-            ("arguments", tokens.CALL_END): "content",
-        }
-        if following := moves.get((self._kind, delta.token or 0)):
+        if following := _MOVES.get((self._kind, delta.token or 0)):
             delta.kind, delta.text = ("content", self._unsent) if self._unsent else (None, "")
             self._kind, self._unsent = following, ""
         elif self._kind == "name" and delta.text == "\n":

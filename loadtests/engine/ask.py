@@ -100,7 +100,7 @@ def _read(path: str, body: Json, chat: Json, options: Options) -> Ask:
         priority=int(chat.get("priority") or 0),
         logprobs=None if logprobs is None else min(20, int(logprobs)),
         token_ids=bool(chat.get("return_token_ids")) and "return_token_ids" not in options.without,
-        thinks=path != COMPLETIONS and _thinks(chat, options),
+        thinks=path != COMPLETIONS and _thinks(chat),
         schema=_schema(chat),
         tools=_callable(chat, choice),
         must_call=choice not in ("auto", "none"),
@@ -153,8 +153,8 @@ def _seed(chat: Json) -> int | None:
     return random.getrandbits(31) if temperature else None
 
 
-def _thinks(chat: Json, options: Options) -> bool:
-    by_default = options.reasoning or chat.get("reasoning_effort") not in (None, "none")
+def _thinks(chat: Json) -> bool:
+    by_default = chat.get("reasoning_effort") not in (None, "none")
     return bool((chat.get("chat_template_kwargs") or {}).get("enable_thinking", by_default))
 
 

@@ -50,12 +50,10 @@ class Batcher:
         kv_tokens: int = 1_000_000,
         block_tokens: int = 16,
         step_tokens: int = 8192,
-        chunk_tokens: int | None = None,
     ) -> None:
-        """`step_tokens` is vLLM's max_num_batched_tokens; `chunk_tokens` its long_prefill_token_threshold."""
+        """`step_tokens` is vLLM's max_num_batched_tokens."""
         self.timing, self.max_num_seqs, self.kv_tokens = timing, max_num_seqs, kv_tokens
         self.block_tokens, self.step_tokens = block_tokens, step_tokens
-        self.chunk_tokens = chunk_tokens or step_tokens
         self.slowdown = 1.0  # multiplies the time of every later step
         self.cache = PrefixCache()
         self.queue: dict[Job, None] = {}
@@ -147,7 +145,7 @@ class Batcher:
         started = [*self.prefilling]
         while budget and (started or (self.queue and self._may_admit())):
             job = started.pop(0) if started else self._admit(clock)
-            tokens = min(job.prompt_tokens + job._generated - job._computed, self.chunk_tokens, budget)
+            tokens = min(job.prompt_tokens + job._generated - job._computed, budget)
             prefill_s += timing.prefill_s(job._computed + tokens) - timing.prefill_s(job._computed)
             self._chunks.append((job, tokens))
             budget -= tokens

@@ -13,15 +13,15 @@ import httptools
 from msgspec.json import encode
 
 _FAST_FLOOD_BYTES = 80 * 2**20
+_FLOOD = b"x" * 65536
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Received:
     method: str
     path: str
     headers: dict[str, str]  # names in lower case
     raw: bytes
-    at: float  # on the event loop's clock
 
     @property
     def body(self) -> Any:
@@ -78,7 +78,7 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         method, path = self._parser.get_method().decode(), self._url.decode("latin-1").partition("?")[0]
-        request = Received(method, path, self._headers, b"".join(self._parts), self._loop.time())
+        request = Received(method, path, self._headers, b"".join(self._parts))
         self._url, self._headers, self._parts = b"", {}, []
         self._requests.append((request, self._parser.should_keep_alive()))
         if len(self._requests) == 1:
@@ -123,8 +123,8 @@ class Connection(asyncio.Protocol):
 
     def _pour(self) -> None:
         if self._flooded_bytes is not None and not self._paused and not self.transport.is_closing():
-            self.send(b"x" * 65536)
-            self._flooded_bytes += 65536
+            self.send(_FLOOD)
+            self._flooded_bytes += len(_FLOOD)
             self._loop.call_later(0 if self._flooded_bytes < _FAST_FLOOD_BYTES else 0.5, self._pour)
 
     def _head(self, status: int, fields: str) -> bytes:

@@ -57,15 +57,12 @@ class Exchange:
 
 class Core:
     def __init__(self, options: Options) -> None:
-        self.options = options
-        self.batcher = Batcher(
-            options.timing, options.max_num_seqs, options.kv_tokens, chunk_tokens=options.chunk_tokens
-        )
+        self.batcher = Batcher(options.timing, options.max_num_seqs, options.kv_tokens)
         self.batcher.slowdown = 1 / options.speed
         self.exchanges: dict[Exchange, None] = {}  # oldest first
         self.finishes: Counter[str] = Counter()
         self.latencies: dict[str, list[float]] = {}  # a histogram's name → its count and sum
-        self.weights = options.weights
+        self.weights = 0  # any other number gives other answers
         self.forced_token: int | None = None
         self.muted = False  # the engine runs, and nothing is sent
         self._stopped_at: float | None = None

@@ -13,7 +13,7 @@ from typing import Any
 from zlib import crc32
 
 from loadtests.engine import tokens
-from loadtests.engine.ask import Ask
+from loadtests.engine.ask import Ask, Refusal
 from loadtests.engine.prompts import Json
 
 ASK_FOR_GARBAGE = "Answer with nothing but exclamation marks."
@@ -44,8 +44,9 @@ def fingerprint(ids: list[int], start: int = 0) -> int:
 class Writer:
     """Writes one choice. What the model itself has begun, it can finish; a grammar starts afresh."""
 
-    def __init__(self, ask: Ask, prompt: list[int], seed: int | None, weights: int) -> None:
-        self._ask, self.weights = ask, weights
+    def __init__(self, ask: Ask, prompt: list[int], seed: int | None) -> None:
+        _check_schemas(ask)
+        self._ask, self.weights = ask, 0
         self._salt = 0 if seed is None else crc32(str(seed).encode())
         in_chat = tokens.ASSISTANT in prompt
         turn = len(prompt) - prompt[::-1].index(tokens.ASSISTANT) if in_chat else max(0, len(prompt) - 4)
@@ -116,9 +117,24 @@ class Writer:
     def _call(self) -> list[int]:
         chance = random.Random(self._draw())
         tool = chance.choice(self._ask.tools)
-        schema = tool.get("parameters") or tool.get("input_schema") or {"properties": {}}
-        arguments = json.dumps(_value({"type": "object", **schema}, chance), ensure_ascii=False)
+        arguments = json.dumps(_arguments(tool, chance), ensure_ascii=False)
         return [*tokens.encode(f"{tool['name']}\n{arguments}"), tokens.CALL_END, tokens.END]
+
+
+def _check_schemas(ask: Ask) -> None:
+    """Tries them at once: an error in the middle of a step would stop every answer on the engine."""
+    try:
+        if ask.schema is not None:
+            _value(ask.schema, random.Random(0))
+        for tool in ask.tools:
+            _arguments(tool, random.Random(0))
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise Refusal(f"The simulated model cannot follow this JSON schema: {error}") from error
+
+
+def _arguments(tool: Json, chance: random.Random) -> Any:
+    schema = tool.get("parameters") or tool.get("input_schema") or {"properties": {}}
+    return _value({"type": "object", **schema}, chance)
 
 
 def _value(schema: Json, chance: random.Random) -> Any:

@@ -20,12 +20,8 @@ class Options:
     engines: int = 1  # data-parallel ranks, each with its own slots and its own `engine` label
     timing: Timing = LLAMA_8B_H200
     speed: float = 1.0  # 10 is ten times as fast as the timing says
-    chunk_tokens: int | None = None  # vLLM's long_prefill_token_threshold
     scheduling_policy: str = "priority"  # under `fcfs` a priority is ignored
     startup_s: float = 0.0
-    wake_s: float = 0.0
     keep_alive_s: float = 5.0
     api_key: str | None = None
-    reasoning: bool = False  # thinks before every chat answer, not only when asked to
-    weights: int = 0  # replicas with other weights give other answers
     without: Collection[str] = ()  # of FEATURES

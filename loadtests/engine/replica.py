@@ -19,6 +19,7 @@ from loadtests.engine.ask import Refusal
 from loadtests.engine.connection import Connection, Received
 from loadtests.engine.core import Core, Exchange
 from loadtests.engine.faults import BLOCKED_S, HEAVY, POISON, Fault
+from loadtests.engine.lookups import LOOKUPS
 from loadtests.engine.options import Options
 from loadtests.engine.wire.base import ENGINE_DEAD, Wire
 
@@ -108,8 +109,8 @@ class SimulatedReplica:
     ) -> None:
         """An `engine` confines a fault of the engine to that rank."""
         fault = Fault(fault)
-        if factor <= 0:
-            raise ValueError("the factor must be above zero")
+        if factor <= 0 or seconds <= 0:
+            raise ValueError("the factor and the seconds must be above zero")
         for core in self.cores if engine is None else [self.cores[engine]]:
             self._afflict(core, fault, factor)
         self.faults.add(fault)
@@ -137,7 +138,7 @@ class SimulatedReplica:
         self.faults.clear()
         self._frozen_metrics.clear()
         for core in self.cores:
-            core.forced_token, core.weights = None, self.options.weights
+            core.forced_token, core.weights = None, 0
             core.batcher.slowdown = 1 / self.options.speed
             if not self.asleep:
                 core.resume()
@@ -159,7 +160,7 @@ class SimulatedReplica:
             case Fault.GARBAGE:
                 core.forced_token = 0
             case Fault.WRONG:
-                core.weights = self.options.weights + 1
+                core.weights = 1
             case Fault.SLOW:
                 core.batcher.slowdown = factor / self.options.speed
             case Fault.ABORT:
@@ -201,16 +202,19 @@ class SimulatedReplica:
     def _receive(self, request: Received, connection: Connection) -> None:
         is_control = request.path.startswith("/sim/")
         if request.method == "POST" and not is_control:
-            self.received.append(request)
-            if len(request.raw) > _KEPT_BYTES / _KEPT_REQUESTS:
-                while sum(len(kept.raw) for kept in self.received) - len(request.raw) > _KEPT_BYTES:
-                    self.received.popleft()
+            self._keep(request)
             if request.path in routes.WIRES and HEAVY.encode() in request.raw:
                 self.inject(Fault.BLOCK_API)
         if Fault.BLOCK_API in self.faults and not is_control:
             self._unread.append((request, connection))
         else:
             self._answer(request, connection)
+
+    def _keep(self, request: Received) -> None:
+        if len(request.raw) > _KEPT_BYTES / _KEPT_REQUESTS:  # smaller ones cannot add up to the bound
+            while sum(len(kept.raw) for kept in self.received) > _KEPT_BYTES:
+                self.received.popleft()
+        self.received.append(request)
 
     def _answer(self, request: Received, connection: Connection) -> None:
         if connection.transport.is_closing():
@@ -221,7 +225,7 @@ class SimulatedReplica:
                 connection.respond(401, {"error": "Unauthorized"})
             elif request.method == "POST" and request.path in routes.WIRES:
                 self._generate(request, connection)
-            elif lookup := routes.LOOKUPS.get((request.method, request.path)):
+            elif lookup := LOOKUPS.get((request.method, request.path)):
                 connection.respond(200, lookup(request, self.options))
             else:
                 self._operate(request, connection)
@@ -234,9 +238,8 @@ class SimulatedReplica:
         if Fault.ENGINE_DEATH in self.faults:
             raise Refusal(ENGINE_DEAD, status=500)
         ask = routes.read_generation(request, self.options)
-        exchange = Exchange(
-            ask, routes.WIRES[request.path](ask, self.options.model), connection, self.options
-        )
+        wire = routes.WIRES[request.path](ask, self.options.model)
+        core, exchange = self._core_for(request), Exchange(ask, wire, connection, self.options)
         if Fault.RUNAWAY in self.faults:
             ask.ignore_eos = True
             for choice in exchange.choices:
@@ -244,14 +247,16 @@ class SimulatedReplica:
         if ask.stream and Fault.BROKEN_HTTP not in self.faults:
             connection.begin_stream()
         self.generations += 1
-        core = min(self.cores, key=lambda core: len(core.exchanges))
-        if rank := request.headers.get("x-data-parallel-rank"):
-            core = self.cores[int(rank)]
         core.add(exchange, ask.priority)
         self._count_held(core, exchange)
         self._spoil(core, exchange)
         if POISON.encode() in request.raw:
             self.inject(Fault.ENGINE_DEATH)
+
+    def _core_for(self, request: Received) -> Core:
+        if rank := request.headers.get("x-data-parallel-rank"):
+            return self.cores[int(rank)]
+        return min(self.cores, key=lambda core: len(core.exchanges))
 
     def _count_held(self, core: Core, exchange: Exchange) -> None:
         self._probes = [(its_core, probe) for its_core, probe in self._probes if probe in its_core.exchanges]
@@ -275,17 +280,25 @@ class SimulatedReplica:
                 self._sleep()
                 connection.respond(200)
             case "POST", "/wake_up":
-                self._after(self.options.wake_s, lambda: self._wake(connection))
+                self._wake()
+                connection.respond(200)
             case "POST", "/sim/fault":
                 self._obey(routes.json_object(request), connection)
             case "POST", "/sim/status":
-                marker = routes.json_object(request).get("marker", "").encode()
-                marked = sum(marker in seen.raw for seen in self.received if seen.path in routes.WIRES)
-                load = {"running": self.running, "waiting": self.waiting, "most_held": self.most_held}
-                connection.respond(200, load | {"marked": marked})
+                connection.respond(200, self._status(routes.json_object(request).get("marker", "")))
                 self.most_held = 0
             case _:
                 connection.respond(404, {"detail": "Not Found"})
+
+    def _status(self, marker: str) -> dict[str, int]:
+        """Its load, and how many recent requests held the marker."""
+        wanted = marker.encode()
+        return {
+            "running": self.running,
+            "waiting": self.waiting,
+            "most_held": self.most_held,
+            "marked": sum(wanted in seen.raw for seen in self.received if seen.path in routes.WIRES),
+        }
 
     def _sleep(self) -> None:
         self.asleep = True
@@ -294,12 +307,11 @@ class SimulatedReplica:
             core.stop()
             core.batcher.cache.keep_at_most(0)
 
-    def _wake(self, connection: Connection) -> None:
+    def _wake(self) -> None:
         self.asleep = False
         if not self.faults & {Fault.HANG, Fault.SPIN}:
             for core in self.cores:
                 core.resume()
-        connection.respond(200)
 
     def _obey(self, order: dict[str, Any], connection: Connection) -> None:
         """Takes `{"fault": "slow", "factor": 5}`, or a fault of null to heal."""

@@ -1,4 +1,4 @@
-"""What the four generating APIs have in common."""
+"""What every API's responses have in common."""
 
 import random
 import time

@@ -32,17 +32,6 @@ def test_a_long_prefill_moves_only_the_kv_figure():
     assert (engine.prompt_tokens, engine.generation_tokens, engine.kv_used_tokens) == (0, 0, 100_000)
 
 
-def test_a_chunk_limit_lets_a_probe_pass_a_long_prefill():
-    waits = {}
-    for chunk_tokens in (None, 512):
-        engine, probe = Batcher(TIMING, chunk_tokens=chunk_tokens), Job(1, 1)
-        engine.submit(Job(100_000, 5), 0)
-        engine.submit(probe, 0.01)
-        engine.advance(math.inf)
-        waits[chunk_tokens] = probe.finished_at
-    assert waits[512] < 0.1 < 5 < waits[None]
-
-
 def test_a_prefix_is_cached_until_other_work_needs_the_room():
     engine = Batcher(TIMING, kv_tokens=1000, block_tokens=100)
     jobs = [Job(650, 1, blocks=range(first, first + 6)) for first in (0, 0, 10, 0)]

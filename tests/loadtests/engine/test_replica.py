@@ -1,15 +1,13 @@
 import asyncio
 import json
 import re
-import sys
 
 import anthropic
 import httpx
 import openai
-import psutil
 import pytest
 
-from loadtests.engine import HEAVY, POISON, Fault, SimulatedReplica, expected_answer
+from loadtests.engine import HEAVY, Fault, SimulatedReplica, expected_answer
 from tests.fleet.waiting import until
 
 CHAT = "/v1/chat/completions"
@@ -208,34 +206,30 @@ async def test_a_bad_body_gets_a_400(http, body):
     assert (await http.post(CHAT, content=body)).json()["error"]["code"] == 400
 
 
+@pytest.mark.parametrize("field", [{"enum": []}, {"type": "integer", "minimum": 5, "maximum": 1}, 7])
+async def test_a_schema_that_cannot_be_followed_is_refused_and_stops_no_other_answer(http, field):
+    schema = {"properties": {"city": field}}
+    shape = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    tools = {"tools": [{"name": "weather", "parameters": schema}], "tool_choice": "required"}
+    for fields in shape, tools:
+        assert "cannot follow this JSON schema" in (await http.post(CHAT, json=SHORT | fields)).text
+    assert await text_of(http.post(CHAT, json=SHORT)) == expected_answer(SHORT).text
+
+
+async def test_a_stream_for_a_rank_that_is_not_there_gets_a_400(http):
+    assert (await http.post(CHAT, json=LONG, headers={"x-data-parallel-rank": "9"})).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "order", [{"fault": "x"}, {"fault": "block_api", "seconds": "x"}, {"fault": "slow", "factor": 0}]
+)
+async def test_a_bad_order_for_a_fault_changes_nothing(replica, http, order):
+    assert (await http.post("/sim/fault", json=order)).status_code == 400
+    assert not replica.faults
+
+
 async def test_an_api_key_guards_only_v1():
     async with SimulatedReplica(api_key="k") as replica, httpx.AsyncClient(base_url=replica.url) as http:
         assert (await http.get("/v1/models")).json() == {"error": "Unauthorized"}
         assert (await http.get("/v1/models", headers={"authorization": "Bearer k"})).is_success
         assert (await http.get("/metrics")).is_success
-
-
-@pytest.fixture
-async def process():
-    command = [sys.executable, "-m", "loadtests.engine", "--port", "0"]
-    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
-    process.url = (await process.stdout.readline()).split()[-1].decode()
-    yield process
-    if process.returncode is None:
-        process.kill()
-    await process.wait()
-
-
-async def test_a_poison_request_ends_the_process(process):
-    async with httpx.AsyncClient(base_url=process.url) as http:
-        assert (await http.post("/v1/completions", json={"prompt": POISON})).status_code == 500
-    assert await process.wait() == 1
-
-
-async def test_an_orphan_outlives_the_process(process):
-    async with httpx.AsyncClient(base_url=process.url) as http:
-        await http.post("/sim/fault", json={"fault": "orphan"})
-    orphan = psutil.Process(int((await process.stdout.readline()).split()[-1]))
-    await until(lambda: process.returncode == -9)
-    assert orphan.is_running()
-    orphan.kill()

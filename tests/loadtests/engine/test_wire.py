@@ -2,14 +2,13 @@
 
 import json
 import re
-from pathlib import Path
 
 import httpx
 import pytest
 
 from loadtests.engine import SimulatedReplica
+from tests.loadtests.engine.captured import CAPTURES, capture
 
-CAPTURES = Path(__file__).parent / "captures"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEPT_VALUES = {"type", "object", "role", "finish_reason", "stop_reason", "status", "code", "param", "model"}
 
@@ -37,18 +36,6 @@ def shapes(body):
     return list(dict.fromkeys(lines))
 
 
-def capture(name):
-    request, head, body = (CAPTURES / f"{name}.txt").read_text().split("\n\n", 2)
-    line, sent = request.split("\n")
-    return (
-        line.split()[1],
-        json.loads(sent),
-        int(head.split()[1]),
-        re.search("content-type: (.*)", head)[1],
-        body,
-    )
-
-
 @pytest.fixture
 async def replica():
     async with SimulatedReplica(model=MODEL, max_model_len=4096, speed=10) as replica:
@@ -70,27 +57,26 @@ NAMES = sorted({path.stem for path in CAPTURES.glob("*.txt")} - {"metrics", "cha
 
 @pytest.mark.parametrize("name", NAMES)
 async def test_a_response_has_the_shape_of_the_real_one(http, name):
-    path, sent, status, content_type, real = capture(name)
-    response = await http.post(path, json=sent | CHANGES.get(name, {}))
-    assert (response.status_code, response.headers["content-type"]) == (status, content_type)
+    real = capture(name)
+    response = await http.post(real.path, json=real.sent | CHANGES.get(name, {}))
+    assert (response.status_code, response.headers["content-type"]) == (real.status, real.content_type)
     ours = shapes(response.text)
     if name == "chat-stream-tool-call-cut":  # the real one was cut before its first argument
-        assert ours[:3] == shapes(real)[:3]
+        assert ours[:3] == shapes(real.response)[:3]
     else:
-        assert ours == shapes(real)
-    assert status == 200 or response.text == real
+        assert ours == shapes(real.response)
+    assert real.status == 200 or response.text == real.response
 
 
 async def test_an_engine_death_has_the_shape_of_the_real_one(replica, http):
-    path, sent, _, _, real = capture("chat-stream-engine-death")
-    ours = ""
-    async with http.stream("POST", path, json=sent | {"max_tokens": 4000}) as response:
+    real, ours = capture("chat-stream-engine-death"), ""
+    async with http.stream("POST", real.path, json=real.sent | {"max_tokens": 4000}) as response:
         async for text in response.aiter_text():
             if not ours:
                 replica.inject("engine_death")
             ours += text
-    assert shapes(ours) == shapes(real)
-    assert ours.split("\n\n")[-3:] == real.split("\n\n")[-3:]
+    assert shapes(ours) == shapes(real.response)
+    assert ours.split("\n\n")[-3:] == real.response.split("\n\n")[-3:]
 
 
 async def test_the_model_list_has_the_shape_of_the_real_one(http):
