@@ -1,5 +1,6 @@
 """What a drill does, and how hard."""
 
+import math
 from dataclasses import dataclass
 
 from loadtests.engine import Fault
@@ -15,7 +16,7 @@ SCENARIOS = (
 )
 
 MODEL = "sim"
-SLOTS = 255  # of a replica's 256, where the gateway keeps one for its probes
+_SLOTS = 255  # of a replica's 256, where the gateway keeps one for its probes
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +24,7 @@ class Plan:
     answers: int = 60  # in flight when the fault strikes
     replicas: int = 3
     kinds: tuple[str, ...] = ("chat",)
-    token_rate: float = 20.0  # for each answer; prefills take what Llama 8B takes on an H200
+    token_rate: int = 20  # for each answer; prefills take what Llama 8B takes on an H200
     input_tokens: int = 100
     answer_s: float = 8.0  # about what the first answer has still to go then
     grace_s: float = 10.0  # what a gateway is given to stop using the faulty replica
@@ -39,4 +40,4 @@ class Plan:
 def replicas_for(answers: int, kinds: tuple[str, ...] = ("chat",)) -> int:
     """Enough that the others have room for the faulty one's answers."""
     sequences = answers + answers * kinds.count("n") // len(kinds)
-    return max(3, 1 + -(-sequences // SLOTS))
+    return max(3, 1 + math.ceil(sequences / _SLOTS))

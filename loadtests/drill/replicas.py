@@ -52,8 +52,9 @@ async def replica_processes(
     count: int, flags: Sequence[str] = (), first_port: int = 0
 ) -> AsyncIterator[list[ReplicaProcess]]:
     """They listen on consecutive ports from `first_port`, or on free ones."""
+    ports = range(first_port, first_port + count) if first_port else [0] * count
     async with httpx.AsyncClient(timeout=30, headers={"connection": "close"}, trust_env=False) as http:
-        replicas = [ReplicaProcess(first_port and first_port + n, flags, http) for n in range(count)]
+        replicas = [ReplicaProcess(port, flags, http) for port in ports]
         try:
             for replica in replicas:
                 await replica.start()

@@ -41,13 +41,10 @@ async def wait_until_used(client: Client, replicas: Sequence[ReplicaProcess], wi
 
 
 async def observe(fault: str, client: Client, replicas: Sequence[ReplicaProcess], plan: Plan) -> Observed:
-    chance = random.Random(fault)
+    chance, request = random.Random(fault), ASK_FOR_GARBAGE if fault == ASKED_FOR_GARBAGE else ""
     async with asyncio.TaskGroup() as group:
-        in_flight = await _fill(group, client, plan, chance, ASK_FOR_GARBAGE * (fault == ASKED_FOR_GARBAGE))
-        deadline = monotonic() + plan.answer_s / 2  # a slow gateway may still be passing them on
-        while sum(await _figures(replicas, "running")) < plan.answers and monotonic() < deadline:
-            await asyncio.sleep(0.1)
-        await asyncio.sleep(_SETTLING_S)
+        in_flight = await _fill(group, client, plan, chance, request)
+        await _settle(replicas, plan)
         loads = await _figures(replicas, "running")
         victim, fault_at = replicas[loads.index(max(loads))], monotonic()
         if fault == Fault.KILL:
@@ -80,6 +77,13 @@ async def _fill(
         tasks.append(group.create_task(client.ask(body, path)))
         await asyncio.sleep(max(0.0, started_at + number / _STARTED_PER_S - monotonic()))
     return tasks
+
+
+async def _settle(replicas: Sequence[ReplicaProcess], plan: Plan) -> None:
+    deadline = monotonic() + plan.answer_s / 2  # a slow gateway may still be passing them on
+    while sum(await _figures(replicas, "running")) < plan.answers and monotonic() < deadline:
+        await asyncio.sleep(0.1)
+    await asyncio.sleep(_SETTLING_S)
 
 
 async def _keep_asking(

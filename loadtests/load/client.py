@@ -9,7 +9,7 @@ import ssl
 from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic
-from typing import Any, Self, cast
+from typing import Self, cast
 from urllib.parse import quote, urlsplit
 
 import httptools
@@ -35,19 +35,15 @@ class _Connection(asyncio.Protocol):
 
     def send(self, request: bytes, reply: Reply) -> asyncio.Future[None]:
         self._reply, self._buffer, self._streams, self.reusable = reply, bytearray(), False, False
-        body = reply.body
-        limit: Any = (
-            body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
-        )
-        choices = body.get("n") or 1
-        is_bounded = (
-            isinstance(limit, int) and isinstance(choices, int) and not isinstance(body.get("prompt"), list)
-        )
-        self._most_tokens = 2 * limit * choices + 16 if is_bounded else None
-        self._ended = asyncio.get_running_loop().create_future()
+        # Twice over, so that an answer that is a little too long ends, and is judged by its usage.
+        self._most_tokens = reply.asked_tokens and 2 * reply.asked_tokens * reply.asked_choices + 16
+        self._ended = ended = asyncio.get_running_loop().create_future()
         self.heard_at = monotonic()
-        self.transport.write(request)
-        return self._ended
+        if self.transport.is_closing():
+            self._end("connection cut", "before the request was sent")
+        else:
+            self.transport.write(request)
+        return ended
 
     def data_received(self, data: bytes) -> None:
         self.heard_at = monotonic()
@@ -121,6 +117,10 @@ class Client:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.query:
             raise ValueError("give a plain http or https URL, such as http://127.0.0.1:8080")
+        try:
+            parts.hostname.encode("idna")
+        except UnicodeError:
+            raise ValueError(f"{parts.hostname!r} is not a host name") from None
         self.tls = ssl.create_default_context(cafile=ca_file) if parts.scheme == "https" else None
         self._host, self._port = parts.hostname, parts.port or (443 if self.tls else 80)
         prefix = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
@@ -128,7 +128,7 @@ class Client:
         self.headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._prefix, self._netloc, self._patience_s = quote(prefix, safe="/%:@"), parts.netloc, patience_s
         self._idle: list[_Connection] = []
-        self._head(CHAT, 0, {})
+        self._head(CHAT, 0, {})  # refuses a bad header now, and not at each request
 
     async def __aenter__(self) -> Self:
         return self
@@ -168,7 +168,8 @@ class Client:
     async def _connect(self) -> _Connection:
         while self._idle:
             connection = self._idle.pop()
-            if connection.reusable and monotonic() - connection.heard_at < _REUSE_WITHIN_S:
+            is_open = connection.reusable and not connection.transport.is_closing()
+            if is_open and monotonic() - connection.heard_at < _REUSE_WITHIN_S:
                 return connection
             connection.transport.close()
         async with asyncio.timeout(self._patience_s):

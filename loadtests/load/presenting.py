@@ -4,8 +4,7 @@ import numpy as np
 
 from loadtests.load.reply import Json
 from loadtests.load.tally import STATISTICS, Outcome, Tally
-from loadtests.report.chart import Series, chart
-from loadtests.report.page import Html, figures, heading, page, paragraph, table
+from loadtests.report import Html, Series, chart, figures, heading, page, paragraph, table
 
 LATENCY_COLUMNS = ("ms", *STATISTICS)
 _LATENCIES = {
@@ -19,18 +18,19 @@ _CHART_STEPS = 120
 _NOTABLE_LAG_S = 0.1
 
 
-def milliseconds(seconds: float | None) -> str:
+def _milliseconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{seconds * 1000:,.1f}"
 
 
 def progress_line(tally: Tally, elapsed_s: float) -> str:
-    recent, ended = tally.recent().figures(elapsed_s), len(tally.outcomes)
+    last, ended = tally.recent(), len(tally.outcomes)
+    recent = last.figures(elapsed_s)
     return (
         f"{elapsed_s:.0f} s: {tally.sent:,} sent, {tally.sent - ended:,} in flight. "
-        f"Of the last {len(tally.recent().outcomes)}: {recent['errors']} errors, {recent['broken']} broken, "
+        f"Of the last {len(last.outcomes)}: {recent['errors']} errors, {recent['broken']} broken, "
         f"{recent['good_share'] or 0:.0%} good; "
-        f"first token p99 {milliseconds(recent['first_token_s']['p99'])} ms; "
-        f"per token p50 {milliseconds(recent['per_token_s']['p50'])} ms"
+        f"first token p99 {_milliseconds(recent['first_token_s']['p99'])} ms; "
+        f"per token p50 {_milliseconds(recent['per_token_s']['p50'])} ms"
     )
 
 
@@ -46,7 +46,7 @@ def headlines(result: Json) -> dict[str, str]:
 
 
 def latency_rows(result: Json) -> list[list[str]]:
-    return [[label, *map(milliseconds, result[name].values())] for name, label in _LATENCIES.items()]
+    return [[label, *map(_milliseconds, result[name].values())] for name, label in _LATENCIES.items()]
 
 
 def remarks(result: Json) -> list[str]:
@@ -80,8 +80,9 @@ def html_report(result: Json, tally: Tally) -> str:
 def _charts(outcomes: list[Outcome]) -> list[Html]:
     if not outcomes:
         return []
-    step_s = max(1.0, max(outcome.due_s for outcome in outcomes) / _CHART_STEPS)
-    steps: list[list[Outcome]] = [[] for _ in range(1 + int(max(o.due_s for o in outcomes) / step_s))]
+    last_s = max(outcome.due_s for outcome in outcomes)
+    step_s = max(1.0, last_s / _CHART_STEPS)
+    steps: list[list[Outcome]] = [[] for _ in range(1 + int(last_s / step_s))]
     for outcome in outcomes:
         steps[int(outcome.due_s / step_s)].append(outcome)
     x, x_label = np.arange(len(steps)) * step_s, "Intended send time, s"

@@ -1,5 +1,6 @@
 """What a client received for one request, on any of the four generating routes."""
 
+import json
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -7,7 +8,11 @@ from typing import Any
 
 import msgspec
 
+from loadtests.engine.ask import COMPLETIONS, MESSAGES, RESPONSES
+
 Json = dict[str, Any]
+
+TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 _decode = msgspec.json.Decoder().decode
 _MESSAGES_FINISH = {
@@ -62,6 +67,17 @@ class Reply:
     def text(self) -> str:
         return self.choices[0].joined("content")
 
+    @property
+    def asked_choices(self) -> int:
+        prompt = self.body.get("prompt") if self.path == COMPLETIONS else None
+        prompts = sum(not isinstance(one, int) for one in prompt) if isinstance(prompt, list) else 0
+        return max(1, prompts) * (self._asked("n") or 1)
+
+    @property
+    def asked_tokens(self) -> int | None:
+        """The most that one choice may have."""
+        return self._asked(*TOKEN_LIMITS)
+
     def fail(self, error: str, detail: object = "") -> None:
         if self.error is None:
             self.error, self.detail = error, str(detail)[:300]
@@ -77,12 +93,15 @@ class Reply:
                 self.fail("error event", error.get("message", error) if isinstance(error, dict) else error)
             elif "choices" in event:
                 self._read_choices(event, now)
-            elif self.path.endswith("/messages"):
+            elif self.path == MESSAGES:
                 self._read_message(event, now)
-            elif self.path.endswith("/responses"):
+            elif self.path == RESPONSES:
                 self._read_response(event, now)
         except (ValueError, AttributeError, LookupError, TypeError, RecursionError):
             self.fail("malformed event", bytes(data[:300]))
+
+    def _asked(self, *names: str) -> int | None:
+        return next((value for value in map(self.body.get, names) if value and isinstance(value, int)), None)
 
     def _say(self, said: Said, kind: str, text: str | None) -> bool:
         if text:
@@ -91,18 +110,16 @@ class Reply:
         return bool(text)
 
     def _read_choices(self, event: Json, now: float) -> None:
-        self.ids.add(event.get("id", ""))
-        if usage := event.get("usage"):
-            self.prompt_tokens, self.output_tokens = (
-                int(usage["prompt_tokens"]),
-                int(usage["completion_tokens"]),
-            )
+        usage = event.get("usage")
+        if event["choices"] or usage:  # some servers open with an event that has neither, and no id
+            self.ids.add(event.get("id", ""))
+        if usage:
+            self.prompt_tokens = int(usage["prompt_tokens"])
+            self.output_tokens = int(usage["completion_tokens"])
         self.showed_token_ids |= bool(event.get("prompt_token_ids"))
         for choice in event["choices"]:
-            said, delta = (
-                self.choices[choice.get("index", 0)],
-                choice.get("delta") or choice.get("message") or {},
-            )
+            said = self.choices[choice.get("index", 0)]
+            delta = choice.get("delta") or choice.get("message") or {}
             content = delta.get("content", choice.get("text"))
             spoke = self._say(said, "content", content)
             spoke |= self._say(said, "reasoning", delta.get("reasoning") or delta.get("reasoning_content"))
@@ -125,11 +142,7 @@ class Reply:
             for name, kind in _MESSAGES_FIELDS.items():
                 spoke |= self._say(said, kind, part.get(name))
             if event["type"] == "message" and "input" in part:
-                self._say(
-                    said,
-                    "arguments",
-                    msgspec.json.format(msgspec.json.encode(part["input"]), indent=0).decode(),
-                )
+                self._say(said, "arguments", json.dumps(part["input"], ensure_ascii=False))
             if spoke:
                 self.token_times.append(now)
         if event["type"] in ("message", "message_delta"):

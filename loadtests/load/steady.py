@@ -8,13 +8,12 @@ assert traffic.whole and not traffic.flaws
 import asyncio
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Self
 
 from loadtests.load.bodies import prompt, request_of_kind
 from loadtests.load.client import Client
-from loadtests.load.reply import Reply
 from loadtests.load.wholeness import Flaw, exact_flaw
 
 _AFTER_A_FLAW_S = 0.05  # so that a refusing server is not asked in a tight loop
@@ -31,12 +30,11 @@ class SteadyTraffic:
         output_tokens: int = 50,
         kinds: Sequence[str] = ("chat",),
         headers: Mapping[str, str] | None = None,
-        check: Callable[[Reply], Flaw | None] = exact_flaw,
     ) -> None:
         self.whole = 0
         self.flaws: list[Flaw] = []
         self.by_replica: Counter[str] = Counter()  # whole answers, by x-tidegate-replica
-        self._client, self._model, self._check = Client(url, headers, patience_s=60), model, check
+        self._client, self._model = Client(url, headers, patience_s=60), model
         self._streams, self._output_tokens, self._kinds = streams, output_tokens, cycle(kinds)
         self._chance, self._stopping = random.Random(0), False
 
@@ -58,7 +56,7 @@ class SteadyTraffic:
             text = prompt(20, self._chance)
             path, body = request_of_kind(next(self._kinds), self._model, text, self._output_tokens)
             reply = await self._client.ask(body, path)
-            if flaw := self._check(reply):
+            if flaw := exact_flaw(reply):
                 self.flaws.append(flaw)
                 await asyncio.sleep(_AFTER_A_FLAW_S)
             else:

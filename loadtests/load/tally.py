@@ -11,6 +11,9 @@ import numpy as np
 from loadtests.load.reply import Json, Reply
 from loadtests.load.wholeness import Flaw
 
+STATISTICS = ("mean", "p50", "p90", "p99", "max")
+_RECENT_ANSWERS = 500
+
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
@@ -40,8 +43,8 @@ class Tally:
         first_s = times[0] - reply.due_at if times else None
         per_token_s = (times[-1] - times[0]) / (tokens - 1) if len(times) > 1 and tokens > 1 else None
         latency_s = reply.ended_at - reply.due_at
-        prompt = (latency_s if first_s is None else first_s) <= self.first_token_s
-        good = not flaw and prompt and (per_token_s or 0) <= self.inter_token_s
+        began_in_time = (latency_s if first_s is None else first_s) <= self.first_token_s
+        good = not flaw and began_in_time and (per_token_s or 0) <= self.inter_token_s
         due_s, lag_s = reply.due_at - self.started_at, max(0.0, reply.sent_at - reply.due_at)
         self.outcomes.append(Outcome(due_s, lag_s, first_s, per_token_s, latency_s, tokens, flaw, good))
         if not flaw:
@@ -74,20 +77,16 @@ class Tally:
             },
         }
 
-    def recent(self, count: int = 500) -> "Tally":
+    def recent(self) -> "Tally":
         """The last few answers, cheap enough to sum up while the test runs."""
         recent = Tally(self.first_token_s, self.inter_token_s)
-        recent.outcomes = self.outcomes[-count:]
+        recent.outcomes = self.outcomes[-_RECENT_ANSWERS:]
         return recent
-
-
-STATISTICS = ("mean", "p50", "p90", "p99", "max")
 
 
 def _spread(values: Sequence[float]) -> dict[str, float | None]:
     if not values:
         return dict.fromkeys(STATISTICS)
     sample = np.asarray(values, dtype=np.float64)
-    return dict(
-        zip(STATISTICS, map(float, [sample.mean(), *np.percentile(sample, [50, 90, 99, 100])]), strict=True)
-    )
+    figures = sample.mean(), *np.percentile(sample, [50, 90, 99, 100])
+    return dict(zip(STATISTICS, map(float, figures), strict=True))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
-from loadtests.engine import Answer, Options, expected_answers
-from loadtests.engine.ask import CHAT, COMPLETIONS
+from loadtests.engine import Answer, expected_answers
+from loadtests.engine.ask import CHAT, COMPLETIONS, Refusal
 from loadtests.load.reply import Reply, Said
 
 _GOOD_FINISHES = ("stop", "length", "tool_calls", "function_call", "content_filter")
@@ -23,10 +23,7 @@ class Flaw:
 def structural_flaw(reply: Reply) -> Flaw | None:
     if reply.error:
         return Flaw(reply.error, reply.detail, silent=False)
-    prompt = reply.body.get("prompt")
-    prompts = len(prompt) if isinstance(prompt, list) and not isinstance(prompt[0], int) else 1
-    count = prompts * (reply.body.get("n") or 1)
-    for index in range(count):
+    for index in range(reply.asked_choices):
         if flaw := _ending_flaw(reply.choices[index]):
             return flaw
     if reply.body.get("stream") and reply.endings != 1:
@@ -35,14 +32,17 @@ def structural_flaw(reply: Reply) -> Flaw | None:
         return Flaw("several ids", ", ".join(sorted(map(str, reply.ids))))
     if reply.showed_token_ids and not reply.body.get("return_token_ids"):
         return Flaw("token ids that were not asked for")
-    return _length_flaw(reply, count)
+    return _length_flaw(reply)
 
 
-def exact_flaw(reply: Reply, options: Options | None = None) -> Flaw | None:
+def exact_flaw(reply: Reply) -> Flaw | None:
     """The request must be greedy or seeded, and its replicas simulated."""
     if flaw := structural_flaw(reply):
         return flaw
-    answers = expected_answers(reply.body, reply.path, options)
+    try:
+        answers = expected_answers(reply.body, reply.path)
+    except Refusal as refusal:
+        return Flaw("a request that the simulated model refuses", refusal.message)
     for index, answer in enumerate(answers):
         if flaw := _text_flaw(reply.choices[index], answer):
             return flaw
@@ -50,6 +50,10 @@ def exact_flaw(reply: Reply, options: Options | None = None) -> Flaw | None:
         ours, right = reply.choices[index].finishes[0], answer.finish_reason
         if ours != right and (reply.path in (CHAT, COMPLETIONS) or "length" in (ours, right)):
             return Flaw("wrong finish reason", f"{ours}, not {right}")
+    return _usage_flaw(reply, answers)
+
+
+def _usage_flaw(reply: Reply, answers: list[Answer]) -> Flaw | None:
     prompts = answers[:: reply.body.get("n") or 1]
     for name, told, true in (
         ("prompt", reply.prompt_tokens, sum(len(answer.prompt_token_ids) for answer in prompts)),
@@ -72,13 +76,12 @@ def _ending_flaw(said: Said) -> Flaw | None:
     return None
 
 
-def _length_flaw(reply: Reply, choices: int) -> Flaw | None:
-    limit = reply.body.get("max_completion_tokens") or reply.body.get("max_tokens")
-    told = reply.output_tokens
+def _length_flaw(reply: Reply) -> Flaw | None:
+    limit, told = reply.asked_tokens, reply.output_tokens
     if not limit or told is None:
         return None
     at_limit = sum(said.finishes == ["length"] for said in reply.choices.values())
-    if not limit * at_limit <= told <= limit * choices:
+    if not limit * at_limit <= told <= limit * reply.asked_choices:
         return Flaw("wrong usage", f"{told} output tokens, with max_tokens {limit}")
     return None
 
@@ -87,8 +90,8 @@ def _text_flaw(said: Said, answer: Answer) -> Flaw | None:
     for kind in "reasoning", "content", "name", "arguments":
         ours, right = said.joined(kind), answer.joined(kind)
         if ours != right:
-            same = sum(takewhile(bool, map(str.__eq__, ours, right)))
-            ends = accumulate(len(delta.text) * (delta.kind == kind) for delta in answer.deltas)
+            same = sum(takewhile(bool, map(str.__eq__, ours, right)))  # their leading characters
+            ends = accumulate(len(delta.text) if delta.kind == kind else 0 for delta in answer.deltas)
             token = sum(end <= same for end in ends)
             detail = f"{kind} at token {token} is {ours[same : same + 30]!r}, not {right[same : same + 30]!r}"
             return Flaw("wrong text", detail)

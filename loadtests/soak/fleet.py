@@ -1,4 +1,4 @@
-"""The soak's hands and eyes: a gateway's config file, its admin API and its simulated replicas."""
+"""Disturbs and inspects the soak's fleet: through the config file, the admin API and its replicas."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ MODEL = "sim"
 KEYS = ("first", "second", "third")
 USUAL_SIZE = 3
 
-# The rest make a replica give answers that are wrong from the start, or that no gateway could finish.
+# Those left out make a replica give answers that are wrong from the start, or that never end.
 _FAULTS = sorted(set(Fault) - {Fault.WRONG, Fault.RUNAWAY, Fault.ENDLESS})
 DISTURBANCES = (*map(str, _FAULTS), "restart", "drain", "scale", "scale", "scale")
 
@@ -110,7 +110,10 @@ class Fleet:
         } | {name: totals[f"tidegate_{name}"] for name in _HELD}
 
     async def _order(self, action: str, replica: dict[str, Any]) -> None:
-        await self._http.post(f"{self._gateway.second_url}/api/{action}", json={"replica": replica["id"]})
+        url = f"{self._gateway.second_url}/api/{action}"
+        response = await self._http.post(url, json={"replica": replica["id"]})
+        if response.status_code != httpx.codes.CONFLICT:  # its state may have changed since it was seen
+            response.raise_for_status()
 
     async def _tell(self, replica: dict[str, Any], route: str, **order: object) -> dict[str, Any]:
         with contextlib.suppress(httpx.TransportError):  # it may be dead

@@ -61,7 +61,8 @@ async def _send_traffic(outcome: Outcome, gateway: Gateway, rate: float, until: 
         }
         patience_s = chance.expovariate(2) if chance.random() < _CANCELLED_SHARE else None
         try:
-            outcome.add(exact_flaw(await asyncio.wait_for(client.ask(body, path, None, headers), patience_s)))
+            async with asyncio.timeout(patience_s):
+                outcome.add(exact_flaw(await client.ask(body, path, headers=headers)))
         except TimeoutError:
             outcome.cancelled += 1
 

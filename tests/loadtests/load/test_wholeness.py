@@ -9,7 +9,8 @@ from loadtests.load.bodies import KINDS, chat_body, request_of_kind
 from loadtests.load.client import Client
 from loadtests.load.steady import SteadyTraffic
 from loadtests.load.wholeness import exact_flaw, structural_flaw
-from tests.loadtests.engine.test_wire import capture
+from tests.fleet.waiting import until
+from tests.loadtests.engine.captured import capture
 
 BODY = chat_body("sim", "Tell me about tides.", 12)
 
@@ -65,8 +66,7 @@ async def test_every_kind_of_answer_is_whole_from_a_healthy_replica_and_not_from
 async def test_a_fault_in_mid_answer_is_named(replica, fault, kind, silent, route):
     path, body = request_of_kind(route, "sim", "Hello", 100_000)
     asking = asyncio.create_task(Client(replica.url).ask(body, path))
-    while not replica.cores[0].batcher.generation_tokens:
-        await asyncio.sleep(0.005)
+    await until(lambda: replica.cores[0].batcher.generation_tokens)
     replica.inject(fault)
     flaw = exact_flaw(await asking)
     assert (flaw.kind, flaw.silent) == (kind, silent)
@@ -91,9 +91,22 @@ async def test_the_client_gives_up_on_an_answer_that_never_ends(replica, fault, 
 )
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 async def test_real_vllm_streams_are_whole(name, text, line_end):
-    path, body, _, _, response = capture(name)
-    reply = await served(response.replace("\n", line_end), body, path)
+    real = capture(name)
+    reply = await served(real.response.replace("\n", line_end), real.sent, real.path)
     assert (structural_flaw(reply), reply.text) == (None, text)
+
+
+async def test_an_answer_to_a_request_that_the_simulated_model_refuses_is_a_flaw():
+    async with SimulatedReplica(max_model_len=10**6, speed=20) as roomy, Client(roomy.url) as client:
+        reply = await client.ask(chat_body("sim", "Answer in about 2 tokens.", 500_000))
+    assert structural_flaw(reply) is None
+    assert "max_model_len" in exact_flaw(reply).detail
+
+
+async def test_a_server_that_hangs_up_at_once_has_cut_the_connection():
+    async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1") as server:
+        reply = await Client(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}").ask(BODY)
+    assert reply.error == "connection cut"
 
 
 def edited(event, old, new):
@@ -105,6 +118,7 @@ def edited(event, old, new):
     ("spoil", "kind"),
     [
         (lambda e: e, None),
+        (lambda e: ['data: {"id":"","choices":[]}', *e], None),
         (lambda e: e[:1] + e[2:], "wrong text"),
         (lambda e: e[:2] + e[1:], "wrong text"),
         (lambda e: e[:5] + e[-1:], "cut short"),
@@ -132,10 +146,8 @@ async def test_each_way_of_spoiling_a_stream_is_caught(replica, spoil, kind):
 
 async def test_steady_traffic_counts_whole_answers_and_keeps_the_flaws(replica):
     async with asyncio.timeout(30), SteadyTraffic(replica.url, "sim", output_tokens=10) as traffic:
-        while traffic.whole < 5:
-            await asyncio.sleep(0.01)
+        await until(lambda: traffic.whole >= 5)
         assert not traffic.flaws
         replica.inject(Fault.GARBAGE)
-        while not traffic.flaws:
-            await asyncio.sleep(0.01)
+        await until(lambda: traffic.flaws)
     assert "!" in traffic.flaws[0].detail

@@ -18,7 +18,7 @@ REFUSED = Flaw("HTTP 502", silent=False)
         ([], {"held_after": {"tasks": 10}}, "leaked tasks: 9 before, 10 after"),
     ],
 )
-def test_what_fails_a_soak(flaws, changes, problem):
+def test_a_soak_fails_on_a_wrong_answer_many_errors_growth_or_a_leak(flaws, changes, problem):
     sound = {
         "whole": 200,
         "memory_mb": [60, 70, 71, 70],

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
+from tests.fleet.waiting import wait_for
 from tidegate.commands.loadtest import command
 
 MODEL = "<b>[red]model"
@@ -74,7 +76,10 @@ def test_a_trace_is_played_to_its_last_request(url, tmp_path):
         (["--report", "no/such/folder.html"], "folder that exists"),
         (["--header", "a: b\r\nc: d"], "line break"),
         (["--body", "[]"], "JSON object"),
-        (["--body", '{"n": "two"}'], "HTTP 400"),
+        (["--body", '{"user": "\\ud800"}'], "JSON object"),
+        (["--body", '{"n": "2"}'], "n must be a whole number"),
+        (["--body", '{"max_tokens": 8.0}'], "max_tokens must be a whole number"),
+        (["--body", '{"n": -1}'], "HTTP 400"),
         (["--simulated", "--body", '{"temperature": 1}'], "needs a seed"),
     ],
 )
@@ -84,8 +89,35 @@ def test_bad_input_gets_a_message_that_names_it(url, arguments, message):
     assert message in result.output
 
 
-def test_an_address_without_a_scheme_is_explained():
-    assert "such as http://" in loadtest("localhost:8080").output
+@pytest.mark.parametrize(
+    ("address", "message"), [("localhost:8080", "such as http://"), ("http://a..b", "not a host name")]
+)
+def test_a_malformed_url_is_explained(address, message):
+    assert message in loadtest(address, "--model", "sim").output
+
+
+def test_a_field_of_another_route_does_not_upset_the_checks(url):
+    assert loadtest(url, *QUICK, "--simulated", "--body", '{"prompt": ["a", "b"]}').exit_code == 0
+
+
+def test_a_run_that_sends_nothing_says_so(url):
+    result = loadtest(url, "--api-key", "key", "--rate", "0.001", "--duration", "1ms", "--seed", 1)
+    assert result.exit_code == 1
+    assert "no request was due" in result.stderr
+
+
+def test_an_interrupted_run_fails_and_still_reports(url):
+    def answers():
+        return re.findall("request_success_total.*", httpx.get(f"{url}/metrics").text)
+
+    before, flags = answers(), ["--api-key", "key", "--duration", "1m", "--output-tokens", "8", "--json"]
+    arguments = [sys.executable, "-m", "tidegate", "loadtest", url, *flags]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as process:
+        wait_for(lambda: answers() != before)
+        process.terminate()
+        figures = json.loads(process.stdout.read())
+    assert (process.returncode, figures["interrupted"]) == (1, True)
+    assert figures["sent"] > 0
 
 
 def test_a_peer_that_is_not_installed_is_named_as_skipped(tmp_path):

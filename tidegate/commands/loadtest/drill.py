@@ -1,5 +1,6 @@
 """`tidegate loadtest drill`: fault drills against any gateway."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,6 +13,7 @@ from loadtests.drill.plan import SCENARIOS, Plan, replicas_for
 from loadtests.drill.runs import drill_fresh, drill_running
 from loadtests.drill.scoring import COLUMNS, Score
 from loadtests.load.bodies import KINDS
+from loadtests.load.client import Client
 from loadtests.load.terminal import print_table
 from loadtests.running import run_until_signalled
 from tidegate.commands.loadtest.options import client_for
@@ -27,7 +29,9 @@ from tidegate.json_output import echo_json, json_option
 @click.option("--answers", type=click.IntRange(2, 10_000), default=Plan().answers, help="In flight.")
 @click.option("--kind", "kinds", type=click.Choice([*KINDS, "all"]), multiple=True, default=["chat"])
 @click.option("--replicas", type=click.IntRange(2, 64), help="[default: 3, or enough to leave room]")
-@click.option("--token-rate", type=click.IntRange(1, 200), default=20, help="Of each answer, a second.")
+@click.option(
+    "--token-rate", type=click.IntRange(1, 200), default=Plan().token_rate, help="Of each answer, a second."
+)
 @click.option("--first-port", type=click.IntRange(1, 65000), default=9100, help="Of a URL's replicas.")
 @click.option("--api-key", envvar="TIDEGATE_API_KEY", show_envvar=True, help="For the gateway at URL.")
 @click.option("--peers-dir", type=click.Path(path_type=Path), help="Where .ci/install-peers put them.")
@@ -53,37 +57,50 @@ def drill(url: str | None, names: Sequence[str], faults: Sequence[str], as_json:
     peers_dir = given["peers_dir"] or peers.PEERS_DIR
     names = peers.GATEWAYS if "all" in names else names or [peers.OURS]
     skipped = [name for name in names if not peers.installed(name, peers_dir)]
-    client = url and client_for(url, (), given["api_key"], plan.patience_s, None)
-    scores: list[Score] = []
-
-    def say(text: str) -> None:
-        click.echo(text, err=True)
+    faults, scores = faults or SCENARIOS, list[Score]()
 
     def keep(score: Score) -> None:
         scores.append(score)
-        say(f"{score.gateway}, {score.fault}: {score.whole} whole, {score.lost + score.new_lost} lost")
-        if score.whole + score.lost < plan.answers:
-            early = plan.answers - score.whole - score.lost
-            say(f"  {early} more ended before the fault, and are not counted")
-        for kind, count in score.flaws.items():
-            say(f"  {count} {kind}: {score.examples[kind]!r}")
+        _say(_progress(score, plan))
 
-    async def run_all() -> None:
-        if client:
-            async for score in drill_running(client, faults or SCENARIOS, plan, given["first_port"], say):
+    async def drill_url(client: Client) -> None:
+        async with client:
+            async for score in drill_running(client, faults, plan, given["first_port"], _say):
                 keep(score)
-            return
-        for name, fault in ((n, fault) for n in names if n not in skipped for fault in faults or SCENARIOS):
+
+    async def drill_each() -> None:
+        for name, fault in itertools.product([name for name in names if name not in skipped], faults):
             keep(await drill_fresh(name, fault, plan, peers_dir))
 
+    work = drill_url(client_for(url, (), given["api_key"], plan.patience_s, None)) if url else drill_each()
     try:
-        finished = run_until_signalled(run_all())
+        finished = run_until_signalled(work)
     except peers.StartError as error:
         raise click.ClickException(str(error)) from None
     finally:
         _print_scores(scores, skipped, as_json)
-    if not finished or not scores or any(score.lost or score.new_lost for score in scores):
-        raise SystemExit(1)
+    if not finished:
+        raise click.ClickException("interrupted: the figures are partial")
+    if failure := _failure(scores):
+        raise click.ClickException(failure)
+
+
+def _say(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def _progress(score: Score, plan: Plan) -> str:
+    lines = [f"{score.gateway}, {score.fault}: {score.whole} whole, {score.lost + score.new_lost} lost"]
+    if early := plan.answers - score.whole - score.lost:
+        lines.append(f"  {early} more ended before the fault, and are not counted")
+    lines += [f"  {count} {kind}: {score.examples[kind]!r}" for kind, count in score.flaws.items()]
+    return "\n".join(lines)
+
+
+def _failure(scores: Sequence[Score]) -> str | None:
+    if costly := dict.fromkeys(score.fault for score in scores if score.lost or score.new_lost):
+        return f"answers were lost under {', '.join(costly)}"
+    return None if scores else "no gateway was drilled"
 
 
 def _print_scores(scores: Sequence[Score], skipped: Sequence[str], as_json: bool) -> None:

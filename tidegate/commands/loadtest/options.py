@@ -1,13 +1,13 @@
-"""Readers of the options that the subcommands share."""
+"""The options of the subcommands, and their readers."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
+import msgspec
 
 from loadtests.load.client import Client
-from loadtests.load.reply import Json
+from loadtests.load.reply import TOKEN_LIMITS, Json
 
 TOKENS = click.IntRange(1, 10**7)
 
@@ -26,9 +26,14 @@ def header(text: str) -> tuple[str, str]:
 
 
 def fields(text: str) -> Json:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError("it must be a JSON object")
-    return value
+    try:
+        body = msgspec.json.decode(text, type=Json)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it must be a JSON object ({error})") from None
+    for name in "n", *TOKEN_LIMITS:  # the checks count on these, and a server may take "2" for 2
+        if body.get(name) is not None and type(body[name]) is not int:
+            raise ValueError(f"its {name} must be a whole number")
+    return body
 
 
 def client_for(

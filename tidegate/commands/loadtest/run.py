@@ -65,13 +65,12 @@ def run(url: str, require: Sequence[Threshold], report: Path | None, as_json: bo
     client = client_for(url, given["headers"], given["api_key"], given["timeout"], given["ca_file"])
     seed = random.randrange(10**9) if given["seed"] is None else given["seed"]
     schedule = _schedule(given, random.Random(seed))
-    if report and (not report.parent.is_dir() or _same_file(report, given["trace"])):
-        raise click.BadParameter(
-            "name a file, other than the trace, in a folder that exists", None, None, "--report"
-        )
+    if report:
+        _check_report_path(report, given["trace"])
     if given["simulated"] and given["body"].get("temperature") and given["body"].get("seed") is None:
         raise click.UsageError("with --simulated, a temperature in --body needs a seed there too")
     model = given["model"] or _only_model(client)
+    check = exact_flaw if given["simulated"] else structural_flaw
     chance, tally = random.Random(f"prompts {seed}"), Tally(given["first_token"], given["inter_token"])
 
     def body_of(arrival: Arrival) -> Json:
@@ -80,37 +79,56 @@ def run(url: str, require: Sequence[Threshold], report: Path | None, as_json: bo
 
     async def send() -> None:
         async with client, live_progress(tally):
-            await send_load(
-                client, schedule, body_of, exact_flaw if given["simulated"] else structural_flaw, tally
-            )
+            await send_load(client, schedule, body_of, check, tally)
 
     finished = run_until_signalled(send())
     figures = tally.figures(monotonic() - tally.started_at)
-    checked = "token by token" if given["simulated"] else "in structure"
-    verdicts = [threshold.judge(figures) for threshold in require]
-    result = {"url": client.url, "model": model, "seed": seed, "checked": checked, **figures}
-    result |= {"interrupted": not finished, "thresholds": verdicts}
+    result = {
+        "url": client.url,
+        "model": model,
+        "seed": seed,
+        "checked": "token by token" if given["simulated"] else "in structure",
+        **figures,
+        "interrupted": not finished,
+        "thresholds": [threshold.judge(figures) for threshold in require],
+    }
     if as_json:
         echo_json(result)
     else:
-        click.echo(", ".join(f"{label} {value}" for label, value in presenting.headlines(result).items()))
-        print_table(presenting.LATENCY_COLUMNS, presenting.latency_rows(result), words=1)
-        click.echo("\n".join([f"Answers were checked {checked}.", *presenting.remarks(result)]))
+        _print_result(result)
     if report:
-        try:
-            report.write_text(presenting.html_report(result, tally), encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise click.ClickException(f"cannot write {report}: {error.strerror}") from None
-    if missed := [verdict["threshold"] for verdict in verdicts if not verdict["met"]]:
-        raise click.ClickException(f"missed {', '.join(missed)}")
-    if not finished or not figures["whole"]:
-        raise click.ClickException(
-            "no answer was whole" if finished else "interrupted: the figures are partial"
-        )
+        _write_report(report, presenting.html_report(result, tally))
+    if failure := _failure(result):
+        raise click.ClickException(failure)
 
 
-def _same_file(path: Path, other: Path | None) -> bool:
-    return other is not None and path.exists() and path.samefile(other)
+def _print_result(result: Json) -> None:
+    click.echo(", ".join(f"{label} {value}" for label, value in presenting.headlines(result).items()))
+    print_table(presenting.LATENCY_COLUMNS, presenting.latency_rows(result), words=1)
+    click.echo("\n".join([f"Answers were checked {result['checked']}.", *presenting.remarks(result)]))
+
+
+def _failure(result: Json) -> str | None:
+    if missed := [verdict["threshold"] for verdict in result["thresholds"] if not verdict["met"]]:
+        return f"missed {', '.join(missed)}"
+    if result["interrupted"]:
+        return "interrupted: the figures are partial"
+    if not result["sent"]:
+        return "no request was due: raise --rate or --duration"
+    return None if result["whole"] else "no answer was whole"
+
+
+def _check_report_path(report: Path, trace: Path | None) -> None:
+    if not report.parent.is_dir() or (trace and report.exists() and report.samefile(trace)):
+        remedy = "name a file, other than the trace, in a folder that exists"
+        raise click.BadParameter(remedy, param_hint="--report")
+
+
+def _write_report(report: Path, html: str) -> None:
+    try:
+        report.write_text(html, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise click.ClickException(f"cannot write {report}: {error.strerror}") from None
 
 
 def _only_model(client: Client) -> str:
@@ -120,7 +138,7 @@ def _only_model(client: Client) -> str:
         )
         response.raise_for_status()
         models = [str(model["id"]) for model in response.json()["data"]]
-    except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
         cause = str(error).partition("\n")[0]
         raise click.ClickException(
             f"cannot list the models of {client.url} ({cause}): check the URL and the key, or give --model"

@@ -12,6 +12,7 @@ from loadtests.studies import cases
 from loadtests.traces import RequestTrace, TraceError, read_trace
 from model_units.profile import Profile, ProfileError, load_profile, shipped_profiles
 from tidegate.json_output import echo_json, json_option
+from tidegate.option_types import FILE
 
 _FLOODS = {"batch": cases.batch, "tenants": cases.tenants, "shedding": cases.shedding}
 _HEADINGS = {
@@ -33,7 +34,7 @@ _HEADINGS = {
 
 @click.command(context_settings={"show_default": True})
 @click.argument("name", type=click.Choice(["routing", *_FLOODS]))
-@click.option("--trace", type=click.Path(dir_okay=False, path_type=Path), help="Of requests, for `routing`.")
+@click.option("--trace", type=FILE, help="Of requests, for `routing`.")
 @click.option("--profile", "names", multiple=True, help="A name or a file.  [default: each shipped one]")
 @click.option("--seeds", type=click.IntRange(1, 1000), default=2, help="Each figure is the worst of these.")
 @json_option
