@@ -1,80 +1,26 @@
 """Whether a replica that deserves a restart gets one now, later or never again."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
 
-from fleet.facts import Facts
 from fleet.pool import Pool
 from fleet.replica import Replica, State
+from liveness.ledger import DAY_S, HOUR_S, Restart, seat_of
 from liveness.verdict import Cause
 
-_HOUR_S = 3600.0
-_DAY_S = 86400.0
 _RECENT_S = 600.0
 _FIRST_BACKOFF_S = 2.0
 _LONGEST_BACKOFF_S = 300.0
 _LEAST_POOL_BUDGET = 5
 # In a mass hang, how long a restarted replica that is not serving yet holds up the next.
 _TRIAL_S = 180.0
-_KEPT_RESTARTS = 2000
 # Someone asked for these, so they say nothing against the replica and draw on no budget.
 ORDERED = (Cause.OPERATOR, Cause.GPU)
 
 
-@dataclass(frozen=True, slots=True)
-class Restart:
-    at: float  # seconds since the epoch
-    replica: str
-    seat: str | None  # its node and GPUs, by which a pod is known under its next name
-    cause: str
-
-    def of(self, replica: Replica) -> bool:
-        return self.replica == replica.id or (bool(replica.gpus) and self.seat == _seat(replica))
-
-
-def _seat(replica: Replica) -> str | None:
-    placed = replica.node or replica.gpus
-    return f"{replica.version}/{replica.node}/{','.join(replica.gpus)}" if placed else None
-
-
-class Ledger:
-    """A model's restarts and quarantines. They are facts, so the next gateway goes on from them."""
-
-    def __init__(self, facts: Facts, model: str) -> None:
-        self._facts = facts
-        self._restarts, self._quarantines = f"restarts/{model}", f"quarantines/{model}"
-
-    def restarts(self) -> list[Restart]:
-        return [Restart(**entry) for entry in self._facts.get(self._restarts, [])]
-
-    def record(self, replica: Replica, cause: Cause, wall: float) -> None:
-        kept = [
-            restart
-            for restart in self.restarts()
-            if wall - restart.at < (_DAY_S if restart.cause == Cause.WRONG_ANSWERS else _HOUR_S)
-        ]
-        kept.append(Restart(wall, replica.id, _seat(replica), str(cause)))
-        self._facts.put(self._restarts, [asdict(restart) for restart in kept[-_KEPT_RESTARTS:]])
-
-    def quarantines(self) -> dict[str, dict[str, str]]:
-        """By replica: its `version` and the `reason`."""
-        return dict(self._facts.get(self._quarantines, {}))
-
-    def quarantine(self, replica: Replica, reason: str) -> None:
-        entry = {"version": replica.version, "reason": reason}
-        self._facts.put(self._quarantines, self.quarantines() | {replica.id: entry})
-
-    def pardon(self, replica: Replica) -> None:
-        if (quarantines := self.quarantines()).pop(replica.id, None):
-            self._facts.put(self._quarantines, quarantines or None)
-        kept = [asdict(restart) for restart in self.restarts() if not restart.of(replica)]
-        self._facts.put(self._restarts, kept or None)
-
-
 def answered_wrongly(replica: Replica, restarts: Sequence[Restart], wall: float) -> bool:
     """Wrong answers are so rare that, where GPUs are not known, a second case on a node is a repeat."""
-    cases = [r for r in restarts if r.cause == Cause.WRONG_ANSWERS and wall - r.at < _DAY_S]
-    return any(case.of(replica) or (case.seat and case.seat == _seat(replica)) for case in cases)
+    cases = [r for r in restarts if r.cause == Cause.WRONG_ANSWERS and wall - r.at < DAY_S]
+    return any(case.of(replica) or (case.seat and case.seat == seat_of(replica)) for case in cases)
 
 
 def why_quarantine(
@@ -84,7 +30,7 @@ def why_quarantine(
         return None
     if cause is Cause.WRONG_ANSWERS and answered_wrongly(replica, restarts, wall):
         return "a restart has not cured it"
-    count = sum(r.of(replica) and wall - r.at < _HOUR_S for r in restarts)
+    count = sum(r.of(replica) and wall - r.at < HOUR_S for r in restarts)
     return f"it has had its {count} restarts in an hour" if count >= max_restarts else None
 
 
@@ -97,9 +43,8 @@ def backoff_s(replica: Replica, restarts: Sequence[Restart], wall: float) -> flo
 def most_look_hung(pool: Pool) -> bool:
     """Replicas that are on their way back count as hung: a restart proves nothing until it serves."""
     suspect = len(pool.in_state(State.SUSPECT))
-    returning = sum(r.restarts > 0 for r in pool.in_state(State.STARTING)) + len(
-        pool.in_state(State.RESTARTING)
-    )
+    reloading = sum(replica.restarts > 0 for replica in pool.in_state(State.STARTING))
+    returning = reloading + len(pool.in_state(State.RESTARTING))
     return suspect > 0 and suspect + returning > max(1, len(pool.in_state(State.READY)))
 
 

@@ -143,7 +143,7 @@ class Examiner:
         """Allows each process one long pause. Gives the reply if the replica did not come out of it."""
         if self._compiled or self._form is not COMPLETION:
             return None
-        self.vitals.slot_pause_s = _COMPILE_S
+        self.vitals.slot_pause_s, self.vitals.compiling = _COMPILE_S, True
         reply = await self._infer(COMPLETION, PROMPTS[0], 1, {"logprobs": 1}, timeout_s=_COMPILE_S)
         self.vitals.slot_pause_s, self._compiled = 0.0, True
         return None if reply.status else reply

@@ -8,19 +8,11 @@ from fleet.pool import Pool
 from fleet.replica import AfterDrain, Replica, State
 from liveness import budget, pace
 from liveness.answers import Answers, References, grade
+from liveness.listening import FLOWING_S, QUIET_WHEN_IDLE, follow_silence
 from liveness.questions import Question, questions
 from liveness.recovery import Order, Recovery
 from liveness.settings import LivenessSettings
-from liveness.verdict import (
-    FLOWING_S,
-    QUIET_WHEN_IDLE,
-    Action,
-    Cause,
-    Verdict,
-    evidence,
-    follow_silence,
-    judge,
-)
+from liveness.verdict import Action, Cause, Verdict, evidence, judge
 from liveness.vitals import NEVER, Exam, Outcome, Vitals
 
 TICK_S = 0.25

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 Progress = dict[str, dict[bytes, float]]
 """By `engine` label, the figures whose rise shows that the engine is working."""
 
+_GENERATED = (b"vllm:generation_tokens_total", b"sglang:generation_tokens_total")
 _RISING = (
-    b"vllm:generation_tokens_total",
+    *_GENERATED,
     b"vllm:prompt_tokens_total",
     b"vllm:kv_cache_usage_perc",
     b"vllm:gpu_cache_usage_perc",
     b"sglang:realtime_tokens_total",
-    b"sglang:generation_tokens_total",
     b"sglang:prompt_tokens_total",
     b"sglang:token_usage",
     b"llamacpp:n_decode_total",
@@ -62,6 +62,12 @@ def engines_that_rose(before: Progress, after: Progress) -> list[str]:
         for engine, figures in after.items()
         if any(value > before.get(engine, {}).get(name, math.inf) for name, value in figures.items())
     ]
+
+
+def fewest_generated(progress: Progress) -> float:
+    """The tokens that the least used engine has generated since its process started."""
+    totals = (sum(figures.get(name, 0.0) for name in _GENERATED) for figures in progress.values())
+    return min(totals, default=0.0)
 
 
 def read_kv_tokens(page: bytes) -> int | None:

@@ -7,6 +7,7 @@ from fleet.facts import Facts
 from fleet.pool import Pool
 from fleet.replica import AfterDrain, Replica, State
 from liveness import budget
+from liveness.ledger import Ledger
 from liveness.settings import LivenessSettings
 from liveness.verdict import Cause, Verdict, evidence
 from liveness.vitals import NEVER, Vitals
@@ -35,7 +36,7 @@ class Recovery:
         to_wall: Callable[[float], float],
     ) -> None:
         self._pool, self._kill, self._to_wall = pool, kill, to_wall
-        self._ledger = budget.Ledger(facts, pool.model)
+        self._ledger = Ledger(facts, pool.model)
         self._refusals: dict[Cause, tuple[float, str]] = {}
         self._quarantined: set[str] = set()
         self._interrupted: set[Replica] = set()

@@ -12,7 +12,7 @@ _DOUBLING_TOKENS = 32_768
 # What else can share an engine's step with the end of the longest prompt.
 _STEP_TOKENS = 8192
 # Inside the promised 240, for evidence that arrived late, the autopsy and the kill itself.
-_LONGEST_S = 220.0
+LONGEST_SILENCE_S = 220.0
 _BLOCKED_PATIENCE = 3
 
 
@@ -60,7 +60,7 @@ class Silence:
     def suspect_at(self, settings: LivenessSettings) -> float:
         patience_s = settings.patience_s
         earliest = max(self.since + patience_s, self.noticed_at + patience_s / 2)
-        longest_allowance_s = max(0.0, _LONGEST_S - settings.hang_after_s)
+        longest_allowance_s = max(0.0, LONGEST_SILENCE_S - settings.hang_after_s)
         return earliest + min(self.allowance_s, longest_allowance_s) + self.unwatched_s
 
     def kill_at(self, settings: LivenessSettings) -> float:
@@ -68,4 +68,4 @@ class Silence:
         wait_s = settings.hang_after_s * (_BLOCKED_PATIENCE if blocked else 1)
         # A request that blocked the API loop reaches the engine only when the block ends.
         excused_s = self.whole_allowance_s + (0.0 if blocked else self.blocked_s)
-        return self.since + min(wait_s + excused_s, max(wait_s, _LONGEST_S)) + self.unwatched_s
+        return self.since + min(wait_s + excused_s, max(wait_s, LONGEST_SILENCE_S)) + self.unwatched_s

@@ -5,18 +5,11 @@ from enum import Enum, StrEnum, auto
 
 from fleet.replica import AfterDrain, Replica, State
 from liveness.settings import LivenessSettings
-from liveness.silence import Silence, allowance_s
+from liveness.silence import LONGEST_SILENCE_S, Silence
 from liveness.vitals import Outcome, Vitals
 
-# As shares of the silence that makes a replica suspect: 1.5 s, 4 s and 1 s by default.
-_QUIET_WHEN_BUSY = 0.3
-QUIET_WHEN_IDLE = 0.8
-_HEALTH_WITHIN = 0.2
-# A request sent this soon after a probe can still reach the engine before it.
-_OVERTAKING_S = 0.5
 # Tokens that were already on their way when a replica broke arrive within this time.
 _IN_TRANSIT_S = 1.0
-FLOWING_S = 0.2  # with evidence this fresh, no long step has begun
 _UNREACHABLE_AT_START_S = 5.0
 # vLLM says 200 only once it has loaded, but its first answer may then wait minutes for a compiler.
 _FIRST_ANSWER_S = 360.0
@@ -46,48 +39,6 @@ class Verdict:
     action: Action
     reason: str
     cause: Cause = Cause.HANG
-
-
-def quiet_s(replica: Replica, settings: LivenessSettings) -> float:
-    """How long a ready replica is left alone after evidence of life."""
-    return settings.patience_s * (_QUIET_WHEN_BUSY if replica.work else QUIET_WHEN_IDLE)
-
-
-def follow_silence(
-    replica: Replica, vitals: Vitals, settings: LivenessSettings, watching_since: float, now: float
-) -> None:
-    """Opens or closes the replica's silence, and fixes the allowance at its start."""
-    life_at = max(vitals.life_at(replica, now), vitals.rejected_at)
-    silence = vitals.silence if vitals.silence and life_at <= vitals.silence.since else None
-    if silence is None:
-        since = max(life_at, watching_since, vitals.parked_at, replica.started_at)
-        if replica.state not in (State.READY, State.DRAINING) or now - since >= quiet_s(replica, settings):
-            silence = Silence(since, noticed_at=now)
-    vitals.silence = silence
-    if silence is None:
-        replica.api_blocked = False
-        if replica.work and now - life_at > FLOWING_S:
-            # Noted early, because an engine finishes its step even if the client has left by then.
-            vitals.owed = (life_at, _allowance_s(replica, vitals, life_at, sent_by=now))
-        return
-    if vitals.ping.out and now - vitals.ping.sent_at >= settings.patience_s * _HEALTH_WITHIN:
-        silence.block(vitals.ping.sent_at)
-    replica.api_blocked = silence.blocked_since is not None
-    if now - silence.noticed_at <= 2 * _OVERTAKING_S:
-        needed_s = _allowance_s(replica, vitals, life_at, sent_by=silence.noticed_at + _OVERTAKING_S)
-        silence.allowance_s = max(silence.allowance_s, needed_s)
-    if replica.work and next(reversed(replica.work)).sent_at >= silence.counted_until:
-        silence.counted_until = now
-        needed_s = _allowance_s(replica, vitals, life_at, sent_by=now)
-        silence.late_allowance_s = max(silence.late_allowance_s, needed_s)
-
-
-def _allowance_s(replica: Replica, vitals: Vitals, life_at: float, sent_by: float) -> float:
-    prompts = [w.prompt_tokens for w in replica.work if w.last_token_at is None and w.sent_at <= sent_by]
-    needed_s = allowance_s([*prompts, vitals.slot_tokens], replica.traits.prefill_tokens_per_s)
-    needed_s += vitals.slot_pause_s
-    owed_since, owed_s = vitals.owed
-    return max(needed_s, owed_s) if owed_since == life_at else needed_s
 
 
 def judge(
@@ -141,7 +92,12 @@ def _judge_start(
     if not manages and absent and loading_s > _UNREACHABLE_AT_START_S:
         return Verdict(Action.GIVE_UP, f"it cannot be reached: {vitals.detail}", Cause.STARTUP)
     loaded_s = now - max(vitals.healthy_since, replica.since, replica.last_life, stalled_at)
-    if loaded_s > _FIRST_ANSWER_S + settings.hang_after_s and vitals.outcome is Outcome.SILENT:
+    if vitals.warmed_up(now):
+        # It may be reading prompts that nobody here sent, so it gets the most that any prompt could earn.
+        limit_s = max(LONGEST_SILENCE_S, settings.hang_after_s)
+    else:
+        limit_s = _FIRST_ANSWER_S + settings.hang_after_s
+    if loaded_s > limit_s and vitals.outcome is Outcome.SILENT:
         return Verdict(Action.RESTART, f"/health has said 200 for {loaded_s:.0f} s, and it answers no probe")
     if loading_s > settings.start_within_s and vitals.outcome is not Outcome.REJECTED:
         reason = f"it did not serve within {settings.start_within_s:g} s of its start"

@@ -6,12 +6,14 @@ from enum import Enum, auto
 
 from fleet.replica import Replica
 from liveness.answers import Answers
-from liveness.progress import Progress, engines_that_rose
+from liveness.progress import Progress, engines_that_rose, fewest_generated
 from liveness.silence import Silence
 
 NEVER = -math.inf
 _FRESH_SCRAPE_S = 10.0
 _SAME_CUT_S = 1.5
+# Up to this many may be only an earlier gateway's first probes, and the compiler not yet done.
+_INTRODUCTION_TOKENS = 8
 
 
 class Outcome(Enum):
@@ -67,6 +69,7 @@ class Vitals:
     slot: Asking = field(default_factory=Asking)
     slot_tokens: int = 0  # of our own prompt, when it is long enough to need an allowance
     slot_pause_s: float = 0.0  # how long our own request may hold the engine up for another reason
+    compiling: bool = False  # it has answered nothing since our first request for logprobs
     outcome: Outcome | None = None
     detail: str = ""
     proven_at: float = NEVER  # when the last probe to be answered was sent
@@ -104,6 +107,11 @@ class Vitals:
     def probe_unanswered(self) -> bool:
         return self.slot.out or self.outcome not in (None, Outcome.ANSWERED, Outcome.REJECTED)
 
+    def warmed_up(self, now: float) -> bool:
+        """Its own counters show that it has served, so a slow first answer cannot explain a silence."""
+        fresh = now - self.progress_at < _FRESH_SCRAPE_S
+        return fresh and not self.compiling and fewest_generated(self.progress) > _INTRODUCTION_TOKENS
+
     def quietest_engine(self) -> str | None:
         return min(self.engine_life, key=self.engine_life.__getitem__, default=None)
 
@@ -113,7 +121,7 @@ class Vitals:
         self.outcome, self.detail = outcome, detail
         if outcome is Outcome.ANSWERED:
             replica.last_life = self.heard_at = now
-            self.proven_at = self.slot.sent_at
+            self.proven_at, self.compiling = self.slot.sent_at, False
             if engine is not None and engine in self.engine_life:
                 self.engine_life[engine] = now
         elif outcome is Outcome.REJECTED:

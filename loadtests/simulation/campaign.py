@@ -3,7 +3,7 @@
 import functools
 import itertools
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 from liveness.settings import LivenessSettings
@@ -45,7 +45,7 @@ def _in_parallel(run: Callable[[int], Tally], jobs: int) -> Iterator[Tally]:
 
 
 def report(tally: Tally, seed: int) -> dict[str, object]:
-    delays: Iterable[float] = tally.kill_delays_s or [0.0]
+    delays_s = tally.kill_delays_s or [0.0]
     return {
         "seed": seed,
         "healthy_replica_hours": round(tally.healthy_s / HOUR_S, 1),
@@ -57,8 +57,8 @@ def report(tally: Tally, seed: int) -> dict[str, object]:
             name: {"false_kills": tally.false_kills[name], "missed": tally.misses[name]}
             for name in (OURS, *RIVALS)
         },
-        "median_kill_s": round(statistics.median(delays), 1),
-        "longest_kill_s": round(max(delays), 1),
+        "median_kill_s": round(statistics.median(delays_s), 1),
+        "longest_kill_s": round(max(delays_s), 1),
         "needless_suspicions": tally.needless_suspicions,
         "mistakes": tally.mistakes,
     }

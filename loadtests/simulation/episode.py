@@ -17,8 +17,8 @@ from loadtests.simulation.tally import OURS, Tally
 from loadtests.simulation.world import World
 
 HOUR_S = 3600.0
-EPISODE_REPLICA_HOURS = 8
-KILL_WITHIN_S = 240.0
+_EPISODE_REPLICA_HOURS = 8
+_KILL_WITHIN_S = 240.0
 
 _POOL_SIZES = (1, 2, 4, 8)
 _LOADS = {0.0: 1, 0.1: 1, 0.5: 16, 0.7: 16, 0.9: 6}  # shares of the slots, and how often each comes
@@ -43,7 +43,7 @@ class Episode:
         self.clients = Clients(world, self.pool, hardware, machines, self._changed, self.tally)
         self._observer = Observer(world, self.pool, settings, machines, self.clients.hear, self._kill)
         self._blind_before_hang: dict[Replica, float] = {}
-        self._ends_at = EPISODE_REPLICA_HOURS * HOUR_S / len(replicas)
+        self._ends_at = _EPISODE_REPLICA_HOURS * HOUR_S / len(replicas)
         self.pool.journal.readers.append(self._read)
         for replica in replicas:
             self.pool.add(replica, "started")
@@ -55,28 +55,28 @@ class Episode:
         world.now_and_then(HOUR_S / 4, self._shift_load)
         world.now_and_then(HOUR_S, lambda: self.clients.overload(world.random.uniform(20, 100)))
         world.now_and_then(HOUR_S / 2, self._lose_scrapes)
-        world.now_and_then(HOUR_S, lambda: self.stall_gateway(2 * 100 ** world.random.random()))
-        world.now_and_then(4 * HOUR_S, lambda: self.cut_network(world.random.uniform(5, 300)))
+        world.now_and_then(HOUR_S, lambda: self._stall_gateway(2 * 100 ** world.random.random()))
+        world.now_and_then(4 * HOUR_S, lambda: self._cut_network(world.random.uniform(5, 300)))
         for machine in self.machines.values():
             world.now_and_then(2 * HOUR_S, functools.partial(self._block_api, machine))
             if self._hangs_an_hour:
                 world.now_and_then(HOUR_S / self._hangs_an_hour, functools.partial(self._maybe_hang, machine))
         world.run_until(self._ends_at)
         # No hang begins after the end, and those under way get all the time that they could be owed.
-        while any(self._watched_s(m) <= KILL_WITHIN_S for m in self.machines.values() if m.hung_at):
+        while any(self._watched_s(m) <= _KILL_WITHIN_S for m in self.machines.values() if m.hung_at):
             world.run_until(world.now + PERIOD_S)
         for machine in self.machines.values():
             self._count_life(machine)
         return self.tally
 
-    def stall_gateway(self, seconds: float) -> None:
+    def _stall_gateway(self, seconds: float) -> None:
         if not (self.world.stalled or self.world.cut_off):
             self.tally.troubles["gateway_stalls"] += 1
             self._touch_all()
             self.world.stalled = True
             self.world.after(seconds, self._resume, seconds)
 
-    def cut_network(self, seconds: float) -> None:
+    def _cut_network(self, seconds: float) -> None:
         if not (self.world.stalled or self.world.cut_off):
             self.tally.troubles["network_cuts"] += 1
             self._touch_all()
@@ -160,7 +160,7 @@ class Episode:
         if machine.hung_at is not None:
             self._rivals[machine.replica].hang_ended()
             self.tally.kill_delays_s.append(delay_s := self._watched_s(machine))
-            if delay_s > KILL_WITHIN_S:
+            if delay_s > _KILL_WITHIN_S:
                 self.tally.misses[OURS] += 1
                 self._mistake(f"left {machine.replica.id} hung for {delay_s:.0f} s")
 

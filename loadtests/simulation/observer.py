@@ -8,11 +8,11 @@ from fleet.facts import Facts
 from fleet.pool import Pool
 from fleet.replica import Replica, State
 from liveness.answers import PROMPTS, Answer
+from liveness.listening import quiet_s
 from liveness.monitor import TICK_S, Monitor
 from liveness.questions import GLANCE_TIMEOUT_S, Question, probe_timeout_s
 from liveness.recovery import Order
 from liveness.settings import LivenessSettings
-from liveness.verdict import quiet_s
 from liveness.vitals import Outcome, Vitals
 from loadtests.engine.batching import Job
 from loadtests.simulation.machine import Machine

@@ -40,7 +40,9 @@ class Rivals:
         self._calm = True
 
     def api_unblocked(self) -> None:
-        self._probers[0].answered()
+        for prober in self._probers:
+            if prober.priority is None:
+                prober.answered()
 
     def probe(self) -> None:
         machine = self._machine

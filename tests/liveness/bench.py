@@ -27,7 +27,8 @@ class Truth:
     health: Outcome = Outcome.ANSWERED
     answers: tuple = answers_of("first")
     streaming: bool = False
-    rising: dict = field(default_factory=lambda: {"0": False})  # by engine; None loses the scrapes
+    rising: dict = field(default_factory=lambda: {"0": False})  # by engine
+    generated: int = 0  # tokens, by each engine, besides that rise
     hung_engine: str | None = None
 
 
@@ -124,8 +125,6 @@ class Bench:
     def _reply(self, replica, vitals, question, engine, deadline):
         truth = self.truths[replica]
         outcome = truth.health if question in (Question.PING, Question.SCRAPE) else truth.probe
-        if question is Question.SCRAPE and truth.rising is None:
-            outcome = Outcome.SILENT
         if question is Question.PROBE and engine is not None and engine == truth.hung_engine:
             outcome = Outcome.SILENT
         if outcome is Outcome.SILENT and self.now < deadline:
@@ -136,8 +135,11 @@ class Bench:
             vitals.pinged(outcome, self.now)
         elif question is not Question.SCRAPE:
             vitals.probed(replica, outcome, self.now, outcome.name, engine)
-        if answered and question in (Question.SCRAPE, Question.SURVEY) and truth.rising:
-            progress = {name: {b"tokens": self.now * rises} for name, rises in truth.rising.items()}
+        if answered and question in (Question.SCRAPE, Question.SURVEY):
+            progress = {
+                name: {b"vllm:generation_tokens_total": truth.generated + self.now * rises}
+                for name, rises in truth.rising.items()
+            }
             vitals.scraped(replica, progress, self.now)
         if answered and question is Question.CHECK:
             self.monitor.examined(replica, vitals, truth.answers, self.now)

@@ -223,9 +223,27 @@ def test_a_drain_that_its_provider_calls_off_is_forgotten():
     bench.until(State.READY, within_s=1)
 
 
-def test_a_replica_that_is_hung_when_first_met_does_not_pass_for_loading():
+def test_a_replica_that_has_served_and_is_hung_when_first_met_is_killed_within_four_minutes():
     bench = Bench()
-    hung = bench.add("adopted", probe=Outcome.SILENT)
+    hung = bench.add("adopted", probe=Outcome.SILENT, generated=5000)
+    assert 220 < bench.until(State.RESTARTING, hung) < 240
+
+
+@pytest.mark.parametrize("generated", [0, 2], ids=["its first answer", "an earlier gateway's first logprobs"])
+def test_a_replica_that_may_be_compiling_gets_longer_but_does_not_pass_for_loading(generated):
+    bench = Bench()
+    silent = bench.add("silent", probe=Outcome.SILENT, generated=generated)
     loading = bench.add("loading", probe=Outcome.SILENT, health=Outcome.FAILED)
-    assert 360 < bench.until(State.RESTARTING, hung) < 420
+    assert 400 < bench.until(State.RESTARTING, silent) < 420
     assert loading.state is State.STARTING
+
+
+def test_a_replica_that_has_served_others_keeps_its_time_to_compile_our_first_logprobs():
+    bench = Bench()
+    replica = bench.add("adopted", probe=Outcome.SILENT, generated=5000)
+    bench.monitor.vitals(replica).compiling = True
+    bench.run(390)
+    bench.heal(replica)
+    bench.until(State.READY, replica)
+    assert bench.kills == []
+    assert not bench.monitor.vitals(replica).compiling

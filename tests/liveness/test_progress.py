@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from liveness.forms import complaint, read_answer
-from liveness.progress import engines_that_rose, read_kv_tokens, read_progress
+from liveness.progress import engines_that_rose, fewest_generated, read_kv_tokens, read_progress
 
 
 def rose(before, after):
@@ -20,6 +19,7 @@ def test_a_real_page_gives_the_counters_and_the_cache_size(shared_data):
         }
     }
     assert read_kv_tokens(page) == 23_296
+    assert fewest_generated(read_progress(page)) == 52
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,12 @@ def test_only_a_rise_is_progress_under_every_engines_name(line):
 def test_each_engine_is_judged_apart():
     page = 'vllm:prompt_tokens_total{engine="0"} %d\nvllm:prompt_tokens_total{engine="1"} %d\n'
     assert rose(page % (5, 5), page % (5, 6)) == ["1"]
+
+
+def test_a_replica_has_generated_only_as_much_as_its_least_used_engine():
+    page = b'vllm:generation_tokens_total{engine="0"} 90\nvllm:generation_tokens_total{engine="1"} 3\n'
+    assert fewest_generated(read_progress(page)) == 3
+    assert fewest_generated(read_progress(b"")) == 0
 
 
 def test_a_longer_name_is_another_metric():
@@ -65,19 +71,3 @@ PIECES = [b"\nvllm:prompt_tokens_total", b"\nvllm:cache_config_info", b'{engine=
 def test_no_page_shows_progress_against_itself(page):
     assert engines_that_rose(read_progress(page), read_progress(page)) == []
     assert (read_kv_tokens(page) or 1) > 0
-
-
-LEAF = st.none() | st.integers() | st.floats() | st.sampled_from(["", "8", "x" * 300, {}])
-VALUE = LEAF | st.lists(LEAF, max_size=2)
-
-
-@given(VALUE, VALUE, VALUE)
-def test_a_reply_of_any_shape_reads_as_a_bounded_answer(a, b, c):
-    for reply in (
-        {"choices": a, "data": b, "error": c},
-        {"choices": [{"logprobs": {"tokens": a, "token_logprobs": b}, "text": c}], "error": {"message": c}},
-        {"data": [{"embedding": a}], "choices": [{"message": b}]},
-    ):
-        answer = read_answer(reply)
-        assert all(len(text) <= 200 for text in (*answer.tokens, complaint(reply)))
-        assert all(isinstance(number, float) for number in answer.logprobs + answer.vector)

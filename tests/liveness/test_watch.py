@@ -254,13 +254,13 @@ async def test_the_pause_at_the_first_request_for_logprobs_is_no_hang(rigs):
     async def answer(path, body):
         if "logprobs" in body and not compiled:
             await asyncio.sleep(1.5)
-            compiled.append(True)
+            compiled.append(rig.liveness._monitor.vitals(replica).compiling)
         return 200, {"choices": [{"text": "8"}]}
 
     rig = rigs(**QUICK)
     replica = await rig.answering(answer)
     await until(lambda: replica.state is State.READY)
-    assert compiled and not rig.events("suspect")
+    assert compiled == [True] and not rig.events("suspect")
 
 
 @pytest.mark.parametrize("answered", [1, 2, 5, 6])
@@ -305,3 +305,15 @@ async def test_a_replica_too_busy_to_answer_a_probe_is_kept_by_its_counters(rigs
         await until(lambda: replica.state is State.READY)
         assert replica.reason == "its engine is making progress"
     await until(lambda: replica.traits.returns_token_ids)
+
+
+async def test_a_replica_that_is_hung_when_first_met_shows_by_its_counters_that_it_has_served(rigs):
+    rig = rigs()
+    server = await rig.stack.enter_async_context(SimulatedReplica(speed=20))
+    body = {"model": "sim", "prompt": "Go on", "max_tokens": 20, "ignore_eos": True}
+    async with httpx.AsyncClient() as client:
+        await client.post(f"{server.url}/v1/completions", json=body)
+    server.inject("hang")
+    replica = rig.add(server.url)
+    await until(lambda: rig.liveness._monitor.vitals(replica).warmed_up(time.monotonic()))
+    assert replica.state is State.STARTING
