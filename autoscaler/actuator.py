@@ -14,9 +14,8 @@ from fleet.replica import AfterDrain, Replica, State
 
 log = logging.getLogger(__name__)
 
-ASSUMED_STARTUP_S = 120.0
+_ASSUMED_STARTUP_S = 120.0
 _STARTS_REMEMBERED = 5
-_PEER_LAG_S = 2.0  # another gateway may send a replica work until it hears of the drain
 _FIRST_RETRY_S, _LAST_RETRY_S = 1.0, 60.0
 
 
@@ -26,6 +25,7 @@ class Actuator:
         self.adding = 0  # replicas asked for and not yet in the pool
         self.changes = 0  # counts the calls that changed how many replicas there are
         self._facts, self._clock = facts, clock
+        self._starts_key = f"startup/{pool.model}"
         self._tasks: set[asyncio.Task[None]] = set()
         self._busy: set[Replica] = set()
         self._timed: set[Replica] = set()  # adopted replicas were already warm, so only our own are timed
@@ -38,8 +38,8 @@ class Actuator:
     @property
     def startup_s(self) -> float:
         """The median of the last few starts."""
-        starts = self._facts.get(f"startup/{self.pool.model}")
-        return float(statistics.median_high(starts)) if starts else ASSUMED_STARTUP_S
+        starts = self._facts.get(self._starts_key)
+        return float(statistics.median_high(starts)) if starts else _ASSUMED_STARTUP_S
 
     def roster(self) -> Roster:
         return Roster.of(self.pool.replicas.values(), self._busy)
@@ -50,9 +50,9 @@ class Actuator:
     def time_starts(self) -> None:
         for replica in list(self._timed):
             if replica.ready_at is not None:
-                key = f"startup/{self.pool.model}"
-                starts = [*self._facts.get(key, []), round(replica.ready_at - replica.started_at, 2)]
-                self._facts.put(key, starts[-_STARTS_REMEMBERED:])
+                took_s = round(replica.ready_at - replica.started_at, 2)
+                starts = [*self._facts.get(self._starts_key, []), took_s]
+                self._facts.put(self._starts_key, starts[-_STARTS_REMEMBERED:])
             elif replica.id in self.pool.replicas:
                 continue
             self._timed.remove(replica)
@@ -74,9 +74,8 @@ class Actuator:
 
     def finish_drains(self, now: float) -> None:
         """A drain has no deadline: the replica stays for as long as it holds an answer."""
-        lag_s = _PEER_LAG_S if self.pool.demand_elsewhere.arrived else 0.0
         for replica in self.roster().leaving:
-            if replica.empty and now - replica.since >= lag_s and now >= self._retry_at:
+            if replica.empty and now >= self._retry_at:
                 if replica.after_drain is AfterDrain.SLEEP:
                     self._busy.add(replica)
                     self._spawn(self._sleep(replica))
@@ -84,8 +83,8 @@ class Actuator:
                     self.end(replica, replica.reason)
 
     def end(self, replica: Replica, reason: str) -> None:
-        """Does nothing while the platform would end another in its place."""
-        if replica in self.removable():
+        """Does nothing while the platform would end another in its place, or has just failed."""
+        if self._clock() >= self._retry_at and replica in self.removable():
             self._busy.add(replica)
             self._spawn(self._remove(replica, reason))
 

@@ -79,7 +79,8 @@ class Autoscaler:
         claims = [scaler.claim(now) for scaler in self._scalers.values()]
         granted = {claim.model: claim.wanted for claim in claims}
         if total is not None:
-            shared = total - sum(scaler.gpus_stranded(now) for scaler in self._scalers.values())
+            stranded = sum(scaler.gpus_stranded(now) for scaler in self._scalers.values())
+            shared = max(0, total - stranded)
             granted = share(shared, claims)
         for claim in sorted(claims, key=lambda claim: (claim.active >= claim.guaranteed, -claim.priority)):
             scaler = self._scalers[claim.model]
@@ -115,7 +116,7 @@ class Autoscaler:
             for sleeper in scaler.actuator.roster().asleep:
                 if claim.gpus <= spare:
                     spare -= claim.gpus
-                elif scaler.acts:
+                elif scaler.acts and not scaler.policy.settings.dry_run:
                     scaler.actuator.end(sleeper, "another model needs its GPUs")
 
     @contextmanager

@@ -18,7 +18,7 @@ _GROSS_ERROR = 2.0
 _UNQUEUED_OVERLOAD = 4.0  # a fleet that really was this far behind would have a queue
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Reading:
     elapsed_s: float
     demand: float  # in replicas

@@ -16,7 +16,7 @@ class Observation:
     speed: float = 1.0  # of the mean ready replica, against the one that the model's costs describe
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Decision:
     replicas: int
     reason: str

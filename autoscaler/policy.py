@@ -44,7 +44,7 @@ class Policy:
         self._sized: Decision | None = None  # for the latest reading
         self._scheduled = 0
         self._hold = Hold()
-        self._read_at = -math.inf  # when the next reading is due
+        self._next_reading_at = -math.inf
         self._active_at = -math.inf
         self._arrived: int | None = None
         # Of the queue: when it will count as standing, and the ready replicas that it has had.
@@ -66,10 +66,10 @@ class Policy:
             return self._bounded(Decision(fleet, "demand is unknown, so the fleet keeps its size"))
         self._note_activity(demand, seen, now)
 
-        if now >= self._read_at:
+        if now >= self._next_reading_at:
             # Only replicas that start within seconds gain by a closer watch.
             period_s = min(_LONGEST_READING_S, max(_SHORTEST_READING_S, seen.startup_s // 2 - 5))
-            self._read_at, horizon_s = now + period_s, seen.startup_s + period_s
+            self._next_reading_at, horizon_s = now + period_s, seen.startup_s + period_s
             self._scheduled = settings.scheduled_min(now, horizon_s)
             if reading := self._meter.read(demand, seen, now):
                 self._sized = self._size(reading, seen, horizon_s, now)

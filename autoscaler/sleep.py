@@ -2,7 +2,7 @@
 
 import httpx
 
-from fleet.endpoint import Endpoint
+from fleet.endpoint import Endpoint, cached_tls
 from fleet.provider import ProviderError
 
 _TIMEOUT_S = 120.0
@@ -17,11 +17,11 @@ async def wake(url: str, endpoint: Endpoint) -> None:
 
 
 async def _post(url: str, route: str, endpoint: Endpoint) -> None:
-    verify = endpoint.tls() if url.startswith("https:") else False  # loading the CAs would stall the loop
     try:
+        verify = cached_tls(endpoint) if url.startswith("https:") else False  # loading CAs stalls the loop
         async with httpx.AsyncClient(verify=verify, timeout=_TIMEOUT_S, trust_env=False) as client:
             response = await client.post(url.rstrip("/") + route, headers=endpoint.headers())
-    except httpx.HTTPError as error:
+    except (httpx.HTTPError, OSError) as error:
         raise ProviderError(f"POST {route} failed: {error!r}") from error
     if response.status_code == httpx.codes.NOT_FOUND:
         raise ProviderError(

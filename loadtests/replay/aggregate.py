@@ -10,8 +10,9 @@ from collections import deque
 import numpy as np
 
 from fleet.demand import ON_TIME_S, Demand
-from loadtests.replay.outcome import QUEUE_DEADLINE_S, Controller, Outcome, Signals
-from loadtests.replay.scenario import Scenario
+from loadtests.replay.controller import Controller, Signals
+from loadtests.replay.outcome import Outcome
+from loadtests.replay.scenario import QUEUE_DEADLINE_S, Scenario
 
 _LONGEST_ANSWER = 3  # times the mean: what a draining replica waits for
 
@@ -86,11 +87,9 @@ def replay_aggregate(scenario: Scenario, controller: Controller) -> Outcome:
         if queued > 0.0:
             excess = queued * request_s - QUEUE_DEADLINE_S * ready
             if excess > 0 and ready:
-                backlog, queued, refused = (
-                    backlog - excess,
-                    queued - excess / request_s,
-                    refused + excess / request_s,
-                )
+                backlog -= excess
+                queued -= excess / request_s
+                refused += excess / request_s
                 demand.refused, demand.refused_units = int(refused), demand.refused_units + excess
             if queued * request_s > ON_TIME_S * ready:
                 demand.late_units += served

@@ -4,100 +4,38 @@ python -m loadtests.replay.agreement azure-2023-code.csv
 """
 
 import asyncio
-import contextlib
-import json
 import random
 import statistics
 import sys
-import tempfile
-from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 import click
-import httpx
 import numpy as np
 import uvloop
 
 from autoscaler.settings import ScaleSettings
 from fleet.demand import ON_TIME_S
 from fleet.file_limit import raise_file_limit
-from fleet.providers.command.ports import pick_port
 from fleet.settings import parse_duration
 from loadtests.load.bodies import chat_body, prompt
 from loadtests.load.client import Client
 from loadtests.peers import StartError
 from loadtests.replay.contest import OURS, enter
+from loadtests.replay.live import MODEL, serving
 from loadtests.replay.scenario import Requests, Scenario, prepare
 from loadtests.traces import RequestTrace, TraceError, read_trace
 from model_units.profile import load_profile
 
-MODEL = "sim"
 GPU_TIME_WITHIN, ON_TIME_WITHIN = 0.05, 0.02
 _POLL_S = 0.25
-_START_S = 120.0
-
-
-@dataclass(frozen=True, slots=True)
-class Live:
-    url: str
-    admin: httpx.AsyncClient
-
-    async def model(self) -> Any:
-        return (await self.admin.get("/api/status")).json()["models"][MODEL]
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
     replica_s: float
     on_time: float
-
-
-@contextlib.asynccontextmanager
-async def serving(engine_flags: list[str], **model: object) -> AsyncIterator[Live]:
-    """`tidegate serve`, with simulated replicas that it starts itself."""
-    listen, admin_listen = f"127.0.0.1:{pick_port()}", f"127.0.0.1:{pick_port()}"
-    command = [sys.executable, "-m", "loadtests.engine", "--port", "{port}", *engine_flags]
-    with tempfile.TemporaryDirectory(prefix="tidegate-") as directory:
-        config, log = Path(directory, "config.yaml"), Path(directory, "log")
-        models = {MODEL: {"replicas": {"command": command, "gpus": 0}, **model}}
-        config.write_text(
-            json.dumps(
-                {"listen": listen, "admin_listen": admin_listen, "state_dir": directory, "models": models}
-            )
-        )
-        with log.open("wb") as output:
-            arguments = "-m", "tidegate", "serve", "--config", config
-            gateway = await asyncio.create_subprocess_exec(
-                sys.executable, *arguments, stdout=output, stderr=output
-            )
-        try:
-            async with httpx.AsyncClient(
-                base_url=f"http://{admin_listen}", timeout=30, trust_env=False
-            ) as admin:
-                live, deadline = Live(f"http://{listen}", admin), monotonic() + _START_S
-                while not await _settled(live):
-                    if gateway.returncode is not None or monotonic() > deadline:
-                        raise StartError(f"The gateway did not start. Its log:\n{log.read_text()[-2000:]}")
-                    await asyncio.sleep(_POLL_S)
-                yield live
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                gateway.terminate()
-            await gateway.wait()
-
-
-async def _settled(live: Live) -> bool:
-    try:
-        model = await live.model()
-    except (httpx.TransportError, KeyError):
-        return False
-    decided = model["scale"]["demand"] is not None
-    return bool(
-        decided and [replica["state"] for replica in model["replicas"]] == ["ready"] * model["desired"]
-    )
 
 
 async def run_live(scenario: Scenario, requests: Requests) -> tuple[Result, float]:
@@ -173,9 +111,8 @@ def main(trace: Path, start: float, length: float, speed: float, cold_start: flo
     )
     for name, result in results.items():
         click.echo(f"{name:<12}{result.replica_s:7.0f} replica-seconds {result.on_time:7.1%} on time")
-    times, shares = (
-        [getattr(result, name) for result in results.values()] for name in ("replica_s", "on_time")
-    )
+    times = [result.replica_s for result in results.values()]
+    shares = [result.on_time for result in results.values()]
     time_gap, share_gap = max(times) / min(times) - 1, max(shares) - min(shares)
     click.echo(f"They differ by {time_gap:.1%} on GPU time, and by {100 * share_gap:.1f} points on time.")
     sys.exit(time_gap > GPU_TIME_WITHIN or share_gap > ON_TIME_WITHIN)

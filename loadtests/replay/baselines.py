@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 from autoscaler.rolling import RollingMax
-from loadtests.replay.outcome import Signals
+from loadtests.replay.controller import Signals
 from loadtests.replay.scenario import Scenario
 
 

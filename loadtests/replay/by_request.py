@@ -11,8 +11,9 @@ from autoscaler.plan import Roster, plan
 from fleet.demand import ON_TIME_S, Demand
 from fleet.replica import AfterDrain, Replica, State
 from loadtests.engine.batching import Batcher, Job
-from loadtests.replay.outcome import QUEUE_DEADLINE_S, Controller, Outcome, Signals
-from loadtests.replay.scenario import Requests, Scenario
+from loadtests.replay.controller import Controller, Signals
+from loadtests.replay.outcome import Outcome
+from loadtests.replay.scenario import QUEUE_DEADLINE_S, Requests, Scenario, new_engine
 
 _GLANCE_S = 0.25
 
@@ -130,9 +131,8 @@ class _Simulation:
             heapq.heappush(self._events, (due, next(self._serial), replica))
 
     def _start(self, now: float) -> None:
-        profile = self._scenario.profile
         replica = Replica(f"replica-{next(self._serial)}", url="", version="", started_at=now)
-        self._engines[replica] = Batcher(profile.timing, self._scenario.slots, profile.kv_tokens or 10**9)
+        self._engines[replica] = new_engine(self._scenario.profile, self._scenario.slots)
 
     def _resize(self, target: int, now: float) -> None:
         steps = plan(Roster.of(self._engines), target, room=target, removable=self._engines)

@@ -9,14 +9,16 @@ from functools import partial
 
 from autoscaler.settings import ScaleSettings
 from loadtests.replay.baselines import Hpa, Keda, Knative, Static
+from loadtests.replay.controller import Controller
 from loadtests.replay.oracle import Oracle
-from loadtests.replay.outcome import Controller, Outcome, Score
+from loadtests.replay.outcome import Outcome, Score
 from loadtests.replay.run import Tidegate, replay
 from loadtests.replay.scenario import Scenario
 from loadtests.replay.search import Knobs, Space, search
 
 OURS = "tidegate"
 _MOST_REQUESTS_TO_SEARCH = 20_000
+_EVENTS_WORTH_A_PROCESS = 2000  # steps and requests
 
 _RIVALS: dict[str, tuple[Callable[..., Controller], Space | None]] = {
     "static": (Static, None),
@@ -74,10 +76,8 @@ def searchable(scenario: Scenario) -> Scenario:
 def contest(scenario: Scenario, settings: ScaleSettings, names: Sequence[str]) -> Iterator[Entry]:
     """In the order of `names`, on every core."""
     run, workers = partial(enter, scenario, settings), min(len(names), os.cpu_count() or 1)
-    if (
-        workers == 1
-        or len(scenario.units) + (len(scenario.requests.units) if scenario.requests else 0) < 2000
-    ):
+    events = len(scenario.units) + (len(scenario.requests.units) if scenario.requests else 0)
+    if workers == 1 or events < _EVENTS_WORTH_A_PROCESS:
         yield from map(run, names)
         return
     with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn")) as pool:

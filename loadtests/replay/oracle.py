@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from autoscaler.rolling import RollingMax
-from loadtests.replay.outcome import Signals
+from loadtests.replay.controller import Signals
 from loadtests.replay.scenario import Scenario, moving_mean
 
 

@@ -1,34 +1,12 @@
-"""What a policy is shown during a replay, and what came of it."""
+"""What came of a replay, and its score."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from autoscaler.observation import Observation
-from fleet.demand import Demand
 from loadtests.replay.scenario import Scenario
 from loadtests.traces.trace import Floats
-
-QUEUE_DEADLINE_S = 30.0
-"""The gateway's default. While a model has no replica its requests are held for longer."""
-
-
-@dataclass(slots=True)
-class Signals(Observation):
-    """What the gateway would know, and what other autoscalers read from the replicas."""
-
-    demand: Demand
-    waiting: float = 0.0  # requests whose prefill has not begun, wherever they are
-
-
-class Controller(Protocol):
-    @property
-    def first_replicas(self) -> int: ...
-
-    def want(self, seen: Signals, now: float) -> int:
-        """Called at the end of every step, with the seconds since the trace began."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,8 @@ from autoscaler.policy import Policy
 from autoscaler.settings import ScaleSettings
 from loadtests.replay.aggregate import replay_aggregate
 from loadtests.replay.by_request import replay_by_request
-from loadtests.replay.outcome import Controller, Outcome, Signals
+from loadtests.replay.controller import Controller, Signals
+from loadtests.replay.outcome import Outcome
 from loadtests.replay.scenario import Scenario
 
 

@@ -5,12 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gateway.settings import QueueSettings
 from loadtests.engine.batching import Batcher, Job
 from loadtests.replay import resample
 from loadtests.traces import RateTrace, RequestTrace, Trace, TraceError
 from loadtests.traces.trace import Floats, Ints
 from model_units.cost import CostModel
 from model_units.profile import Profile
+
+QUEUE_DEADLINE_S = QueueSettings().timeout_s
+"""While a model has no replica its requests are held for longer."""
 
 _DAY_S = 86400
 _LONGEST_S = 100 * _DAY_S
@@ -124,6 +128,11 @@ def prepare(
     )
 
 
+def new_engine(profile: Profile, slots: int) -> Batcher:
+    """Where the profile does not know the KV cache's size, only the slots bind."""
+    return Batcher(profile.timing, slots, profile.kv_tokens or 10**9)
+
+
 def moving_mean(values: Floats, width: int) -> Floats:
     """Centred, and over fewer values at the two ends."""
     sums, places = np.append(0.0, np.cumsum(values)), np.arange(len(values))
@@ -146,7 +155,7 @@ def _full_speed(requests: Requests | None, profile: Profile, slots: int) -> floa
     """Measured on the engine, where prompts that are prefilled together cost a little less."""
     if requests is None or len(requests.units) < _SPEED_SAMPLE:
         return 1.0
-    engine = Batcher(profile.timing, slots, profile.kv_tokens or 10**9)
+    engine = new_engine(profile, slots)
     rows = np.linspace(0, len(requests.units) - 1, _SPEED_SAMPLE).astype(np.int64)
     for row in rows:
         engine.submit(

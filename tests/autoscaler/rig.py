@@ -26,7 +26,6 @@ class Model:
         self.cost_error = 1.0  # units charged for a real replica-second
         self.limit = None
         self.version, self.rolling = "1", False
-        self.stuck = set()
         self.failure = None
         self.largest = 0
         self._numbers = itertools.count(1)
@@ -45,6 +44,8 @@ class Model:
 
     async def remove(self, replica, reason):
         assert replica.empty
+        if self.failure:
+            raise self.failure
         self.pool.remove(replica, reason, self.rig.now)
 
     def spawn(self, reason="by hand"):
@@ -67,7 +68,7 @@ class Model:
 
     def second(self):
         for replica in self.pool.in_state(State.STARTING):
-            if self.rig.now - replica.since >= self.startup_s and replica not in self.stuck:
+            if self.rig.now - replica.since >= self.startup_s:
                 self.pool.move(replica, State.READY, "it answered", self.rig.now)
         if self.load is None:
             return

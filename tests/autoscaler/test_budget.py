@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autoscaler.budget import Claim, share
-from autoscaler.lending import Lending
-from autoscaler.settings import LendSettings
+from autoscaler.settings import GpuBudgetSettings, ScaleSettings
+from fleet.provider import ProviderError
 from fleet.replica import State
 from tests.autoscaler.rig import Rig
 
@@ -64,7 +64,40 @@ async def test_gpus_of_a_quarantined_replica_come_out_of_the_lowest_priority():
     await rig.until(lambda: (len(low.ready), len(high.ready)) == (1, 2), within_s=200)
 
 
-def test_gpus_are_lent_after_a_wait_and_called_back_at_once():
-    lending, settings = Lending(), LendSettings(command=["train"], gpus=2, max=3, after="100s")
-    serving = [(0, 3), (99, 3), (100, 3), (101, 5), (102, 1), (200, 1), (202, 1)]
-    assert [lending.decide(settings, 8, gpus, now)[0] for now, gpus in serving] == [0, 0, 2, 1, 1, 1, 3]
+async def test_a_model_with_no_gpus_is_untouched_when_the_budget_falls_below_what_is_stranded():
+    rig = Rig(total=2)
+    broken, on_cpu = rig.model("broken", min=2, max=2), rig.model("cpu", gpus=0, max=2)
+    await rig.run(30)
+    for replica in broken.ready:
+        broken.pool.move(replica, State.QUARANTINED, "it keeps crashing", rig.now)
+    rig.autoscaler.budget = GpuBudgetSettings(total=1)
+    await rig.run(200)
+    assert len(on_cpu.ready) == 1
+
+
+async def sleeper_in_the_way():
+    """One GPU, held by a sleeping replica, and another model that has begun to need it."""
+    rig = Rig(total=1)
+    idle = rig.model("idle", min=0, max=1, sleep=True, idle_after="1s")
+    idle.pool.copy(idle.spawn(), State.ASLEEP, "it was spare", rig.now)
+    await rig.run(10)
+    assert idle.size == 1
+    return rig, idle, rig.model("busy")
+
+
+async def test_a_sleeper_gives_up_its_gpus_to_another_model_but_not_in_a_dry_run():
+    rig, idle, busy = await sleeper_in_the_way()
+    rig.autoscaler.update("idle", ScaleSettings(min=0, max=1, sleep=True, dry_run=True))
+    await rig.run(30)
+    assert (idle.size, busy.size) == (1, 0)
+    rig.autoscaler.update("idle", ScaleSettings(min=0, max=1, sleep=True))
+    await rig.until(lambda: (idle.size, busy.size) == (0, 1), within_s=5)
+
+
+async def test_a_sleeper_that_cannot_be_ended_is_tried_again_with_a_back_off():
+    rig, idle, busy = await sleeper_in_the_way()
+    idle.failure = ProviderError("the API server is away")
+    await rig.run(100)
+    assert 1 < len(idle.said("alert")) < 10
+    idle.failure = None
+    await rig.until(lambda: busy.ready, within_s=100)

@@ -126,7 +126,7 @@ async def test_a_second_autoscaler_is_reported():
     assert "other autoscaler" in model.said("alert")[-1]
 
 
-async def test_a_shrink_waits_for_a_long_stream():
+async def test_a_shrink_waits_for_a_long_stream_and_for_other_gateways():
     rig, model = await steady(1.5)
     for replica in model.ready:
         replica.inflight = 1
@@ -136,7 +136,10 @@ async def test_a_shrink_waits_for_a_long_stream():
     draining.inflight, draining.inflight_elsewhere = 0, 1
     await rig.run(10)
     assert model.size == 2
-    draining.inflight_elsewhere = 0
+    draining.inflight_elsewhere, draining.open_elsewhere = 0, True
+    await rig.run(10)
+    assert model.size == 2
+    draining.open_elsewhere = False
     await rig.until(lambda: model.size == 1, within_s=2)
 
 

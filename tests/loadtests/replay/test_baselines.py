@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from fleet.demand import Demand
 from loadtests.replay.baselines import Hpa, Keda, Knative
-from loadtests.replay.outcome import Signals
+from loadtests.replay.controller import Signals
 
 
 def fleet_of(replicas):

@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
-from autoscaler.borrowers import CommandBorrower, DeploymentBorrower
+from autoscaler.command_borrower import CommandBorrower
+from autoscaler.deployment_borrower import DeploymentBorrower
+from autoscaler.lending import Lending
 from autoscaler.settings import LendSettings
 from fleet.journal import Journal
 from fleet.providers.command.gpus import GpuAllocator
@@ -39,6 +41,12 @@ async def borrow(tmp_path):
         await borrower.close()
 
 
+def test_gpus_are_lent_after_a_wait_and_called_back_at_once():
+    lending, settings = Lending(), LendSettings(command=["train"], gpus=2, max=3, after="100s")
+    serving = [(0, 3), (99, 3), (100, 3), (101, 5), (102, 1), (200, 1), (202, 1)]
+    assert [lending.decide(settings, 8, gpus, now)[0] for now, gpus in serving] == [0, 0, 2, 1, 1, 1, 3]
+
+
 async def test_serving_gets_lent_gpus_back_once_the_job_has_checkpointed(borrow, tmp_path):
     rig = Rig(total=4)
     model = rig.model(max=4)
@@ -70,7 +78,7 @@ async def test_the_next_gateway_keeps_clear_of_a_job_that_is_still_checkpointing
     first, _ = await borrow(Journal())
     first.resize(1, "idle")
     await until(lambda: (tmp_path / "started").exists() and (tmp_path / "lent/1/record.json").exists())
-    second, gpus = await borrow(Journal())
+    second, gpus = await borrow(Journal(), gpus=2)
     await until((tmp_path / "checkpoint").exists)
     assert (second.gpus_held, gpus.free()) == (1, ["1", "2", "3"])
 
