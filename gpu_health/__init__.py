@@ -1,4 +1,7 @@
-"""GPU health probes for serving and training. The names here are the whole Python API."""
+"""GPU health probes for serving and training.
+
+The names here are the whole Python API. Every module is private, and so is what a docstring calls private.
+"""
 
 from gpu_health.api import check, preflight
 from gpu_health.training.guard import Guard, NonFiniteLoss

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from gpu_health.active.rounds import LEVELS
 from gpu_health.passive.pods import CHECKPOINT
 from gpu_health.passive.ports import SYSFS
 
@@ -130,7 +131,7 @@ def _sources(sub: argparse.ArgumentParser, interval_s: float | None = None) -> N
     _expect(sub)
     add = sub.add_argument_group("sources").add_argument
     add("--kernel-log", type=Path, metavar="FILE", help="follow this file (default: /dev/kmsg)")
-    add("--infiniband", type=Path, default=SYSFS, metavar="DIR", help="(default: %(default)s)")
+    add("--infiniband", type=Path, default=SYSFS, metavar="DIR", help="the ports (default: %(default)s)")
     add("--dcgm-exporter", metavar="URL", help="read this scrape instead of NVML")
     add(
         "--state",
@@ -167,7 +168,7 @@ def _check(sub: argparse.ArgumentParser) -> None:
 
 def _preflight(sub: argparse.ArgumentParser) -> None:
     meaning = "quick takes seconds; full burns for 5 minutes, and a pass lifts a quarantine (default: quick)"
-    sub.add_argument("--level", choices=("quick", "full"), default="quick", help=meaning)
+    sub.add_argument("--level", choices=tuple(LEVELS), default="quick", help=meaning)
     sub.add_argument(
         "--cpu", type=_whole(1), default=0, metavar="N", help="a drill, on N sets of CPU tensors"
     )
@@ -191,7 +192,7 @@ def _agent(sub: argparse.ArgumentParser) -> None:
         type=_address,
         default="127.0.0.1:9477",
         metavar="HOST:PORT",
-        help="(default: %(default)s)",
+        help="where to serve (default: %(default)s)",
     )
     meaning = "says which pod has which GPU (default: %(default)s)"
     sub.add_argument("--kubelet-checkpoint", type=Path, default=CHECKPOINT, metavar="FILE", help=meaning)
@@ -214,11 +215,11 @@ def _run(sub: argparse.ArgumentParser) -> None:
     )
     add(
         "--level",
-        choices=("passive", "quick", "full"),
+        choices=("passive", *LEVELS),
         default="quick",
         help="of each preflight (default: quick)",
     )
-    add("--max-restarts", type=_whole(0), default=3, metavar="N", help="(default: 3)")
+    add("--max-restarts", type=_whole(0), default=3, metavar="N", help="after faults (default: 3)")
     add(
         "--grace",
         type=_duration,
@@ -244,8 +245,9 @@ def _run(sub: argparse.ArgumentParser) -> None:
 
 def _risk(sub: argparse.ArgumentParser) -> None:
     add = sub.add_argument
-    add("--gpus", type=_whole(1), required=True, metavar="N")
-    add("--days", type=_between(1e-6, 1e6, "a number of days above 0"), required=True, metavar="D")
+    add("--gpus", type=_whole(1), required=True, metavar="N", help="how many the job runs on")
+    days = _between(1e-6, 1e6, "a number of days above 0")
+    add("--days", type=days, required=True, metavar="D", help="how long it runs")
     rate = _between(1e-9, 1, "a share between 0 and 1, such as 0.01 or 1%")
     add(
         "--annual-rate",

@@ -15,14 +15,27 @@ from gpu_health.active.rounds import LEVELS
 from gpu_health.agent import Agent
 from gpu_health.arguments import WRONG_CALL, build_parser
 from gpu_health.captures.saved import judge_saved
+from gpu_health.cuda_names import visible_gpus
 from gpu_health.document import finding_to_json, to_json
 from gpu_health.expected import load_expected
+from gpu_health.fabric.place import place_from
 from gpu_health.passive.monitor import Monitor, Sources
-from gpu_health.text import printable, render
+from gpu_health.rendering import render
+from gpu_health.text import printable
 from gpu_health.training import tracking
 from gpu_health.training.risk import assess
 from gpu_health.training.supervisor import Plan, Supervisor
-from gpu_health.verdict import BadInput, Finding, Layer, Report, Verdict, pci_address, unreadable
+from gpu_health.verdict import (
+    BadInput,
+    Finding,
+    FindingKey,
+    Layer,
+    Report,
+    Verdict,
+    key_of,
+    pci_address,
+    unreadable,
+)
 
 _log = logging.getLogger("gpu_health")
 
@@ -67,10 +80,8 @@ def _monitor(args: Namespace) -> Monitor:
 
 def _show(report: Report, args: Namespace) -> int:
     text = json.dumps(to_json(report), indent=2) if args.json else render(report)
-    print(
-        text.encode(sys.stdout.encoding or "utf-8", "replace").decode(sys.stdout.encoding or "utf-8"),
-        flush=True,
-    )
+    encoding = sys.stdout.encoding or "utf-8"  # a scheduler's may be ASCII, and a log line need not be
+    print(text.encode(encoding, "replace").decode(encoding), flush=True)
     tracking.record(report, tracking.active_run())
     return report.verdict.exit_code
 
@@ -101,7 +112,7 @@ def _preflight(args: Namespace) -> int:
 def _fabric(args: Namespace) -> int:
     expected, size_bytes = load_expected(args.expect), args.size and args.size << 20
     try:
-        from gpu_health.fabric.ranks import Rank, check_here, place_from
+        from gpu_health.fabric.ranks import Rank, check_here
     except ImportError as error:
         why = f"PyTorch cannot be imported ({error}): install tidegate[torch]"
         return _show(Report((unreadable("fabric", why, layer=Layer.FABRIC),)), args)
@@ -121,14 +132,14 @@ def _agent(args: Namespace) -> int:
         monitor.watch()
         threading.Thread(target=agent.serve_forever, args=(60,), daemon=True).start()
         _log.info("listening on %s:%d", *agent.server_address[:2])
-        known: set[tuple[str, str, str]] = set()
+        known: set[FindingKey] = set()
         while not stop.wait(2):
             known = _log_changes(known, monitor.report().findings)
     return 0
 
 
-def _log_changes(known: set[tuple[str, str, str]], findings: Sequence[Finding]) -> set[tuple[str, str, str]]:
-    standing = {(finding.subject, finding.check, str(finding.action)): finding for finding in findings}
+def _log_changes(known: set[FindingKey], findings: Sequence[Finding]) -> set[FindingKey]:
+    standing = {key_of(finding): finding for finding in findings}
     for key in standing.keys() - known:
         _log.warning("%s: %s", standing[key].verdict, printable(str(standing[key])))
     for subject, check, _ in known - standing.keys():
@@ -156,12 +167,16 @@ def _release(args: Namespace) -> int:
 def _run(args: Namespace) -> int:
     if not (command := args.command[1:] if args.command[:1] == ["--"] else args.command):
         raise BadInput("name the job after --, as in: run -- torchrun train.py")
-    gpus = (
-        args.gpus or [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name] or None
-    )
-    level = LEVELS.get(args.level)
     plan = Plan(
-        command, gpus, args.need, level, args.max_restarts, args.grace, args.stall, args.signal, args.expect
+        command=command,
+        gpus=args.gpus or visible_gpus(os.environ) or None,
+        need=args.need,
+        level=LEVELS.get(args.level),
+        max_restarts=args.max_restarts,
+        grace_s=args.grace,
+        stall_s=args.stall,
+        signal=args.signal,
+        expect=args.expect,
     )
     with _monitor(args) as monitor:
         monitor.watch()
@@ -188,7 +203,7 @@ def _risk(args: Namespace) -> int:
         f"{args.annual_rate * 100:g}% of GPUs failing a year.\n"
         f"Expect one every {risk.mean_time_between_failures_s / 86400:,.1f} days. "
         f"Checkpoint every {risk.checkpoint_interval_s / 60:,.0f} minutes; "
-        f"checkpoints and lost work then take {risk.time_lost:.1%} of the time."
+        f"checkpoints and lost work then take {risk.share_of_time_lost:.1%} of the time."
     )
     return 0
 

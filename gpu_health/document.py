@@ -10,7 +10,7 @@ from gpu_health.verdict import Action, BadInput, Finding, Gpu, Layer, Report, Sc
 
 
 def finding_to_json(finding: Finding) -> dict[str, Any]:
-    return asdict(finding) | {"verdict": finding.verdict, "remedy": finding.action.remedy}
+    return asdict(finding) | {"verdict": finding.verdict, "remedy": finding.remedy}
 
 
 def to_json(report: Report) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What a node of one type should have, from the TOML file that `--expect` names."""
 
 import math
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ class Expected:
     sxid: Mapping[int, Action] = field(default_factory=dict)
 
 
-def load_expected(path: Path | str | None) -> Expected:
+def load_expected(path: str | os.PathLike[str] | None) -> Expected:
     if path is None:
         return Expected()
     try:

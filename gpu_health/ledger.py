@@ -7,11 +7,11 @@ of its own, so that none of them overwrites another's.
 import contextlib
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from gpu_health.document import finding_from_json, finding_to_json
+from gpu_health.json_file import write_json
 from gpu_health.verdict import BadInput, Finding
 
 
@@ -73,13 +73,8 @@ class Ledger:
     def _write(self, name: str, value: object) -> None:
         if self._folder is None:
             return
-        draft = self._folder / f".{name}.{os.getpid()}"
         try:
-            with draft.open("w") as file:
-                json.dump(value, file)
-                file.flush()
-                os.fsync(file.fileno())  # the next thing to happen to a faulty node is a hard reboot
-            draft.replace(self._folder / f"{name}.json")
+            write_json(self._folder / f"{name}.json", value)
         except OSError as error:
             self.error = f"cannot write to {self._folder}: {error.strerror}"
 

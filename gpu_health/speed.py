@@ -6,6 +6,8 @@ from gpu_health.verdict import Action
 _BADLY_SLOWED = 0.7
 _SLOWED = 0.85
 
+PEAK_BYTES = 1 << 30  # a smaller all-reduce does not reach the fabric's bandwidth
+
 
 def action_for_speed(share: float) -> Action | None:
     """For a speed that is `share` of the expected value, or of its peers'."""

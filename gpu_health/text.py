@@ -1,10 +1,8 @@
-"""Text on its way in from people's files, and on its way out to a terminal."""
+"""Makes text from elsewhere fit to parse and to show."""
 
 import codecs
 import re
 from datetime import UTC, datetime
-
-from gpu_health.verdict import Report
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
@@ -27,22 +25,6 @@ def clock_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
-def render(report: Report) -> str:
-    """The first line stands alone: it is short enough for a scheduler's drain reason."""
-    findings = sorted(report.findings, key=lambda finding: -finding.action.rank)
-    headline = str(report.verdict)
-    if causes := [f"{f.subject} {f.check}" for f in findings if f.verdict is report.verdict]:
-        causes = list(dict.fromkeys(causes))
-        more = f" and {len(causes) - 3} more" if len(causes) > 3 else ""
-        headline += f": {', '.join(causes[:3])}{more}"
-    lines = [headline]
-    for finding in findings:
-        lines += [
-            "",
-            f"  {finding}",
-            f"    {finding.verdict}; layer: {finding.layer}; {finding.action}: {finding.action.remedy}",
-        ]
-    notes = [f"  GPU {gpu.name}: {gpu.model or 'model unknown'}" for gpu in report.gpus]
-    notes += [f"  measured: {line}" for line in report.measured]
-    notes += [f"  skipped: {line}" for line in report.skipped]
-    return "\n".join(map(printable, [*lines, "", *notes] if notes else lines))
+def first_line(error: Exception) -> str:
+    """Never empty, so that it cannot pass for no error. PyTorch's go on with advice and a stack."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -13,7 +13,7 @@ class BadInput(ValueError):
 
 
 class Verdict(StrEnum):
-    """In the order of their exit codes."""
+    """What findings add up to. The members stand in the order of their exit codes."""
 
     HEALTHY = "healthy"
     DEGRADED = "degraded"
@@ -92,6 +92,11 @@ class Scope(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One thing that a check found. It has the fields of a finding in the JSON document.
+
+    To callers, `action`, `layer` and `scope` are strings. Private: the constructor and `subject`.
+    """
+
     gpu: str | None
     check: str
     action: Action
@@ -106,11 +111,23 @@ class Finding:
         return self.action.verdict
 
     @property
+    def remedy(self) -> str:
+        return self.action.remedy
+
+    @property
     def subject(self) -> str:
         return self.gpu or self.part or "node"
 
     def __str__(self) -> str:
         return f"GPU {self.gpu}: {self.evidence}" if self.gpu else self.evidence
+
+
+FindingKey = tuple[str, str, Action]
+
+
+def key_of(finding: Finding) -> FindingKey:
+    """What stays the same while a finding stands. Its evidence holds figures, which change."""
+    return finding.subject, finding.check, finding.action
 
 
 def unreadable(check: str, why: str, gpu: str | None = None, layer: Layer = Layer.DRIVER) -> Finding:
@@ -149,6 +166,11 @@ class Gpu:
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """What some checks found. `about` picks out one GPU's findings.
+
+    Private: the constructor, `+`, `gpu`, `only` and `pods`. Of a GPU, only the fields are public.
+    """
+
     findings: tuple[Finding, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     skipped: tuple[str, ...] = ()  # each a check that did not run, and why
@@ -174,8 +196,9 @@ class Report:
     def gpu(self, name: str) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.answers_to(name)), None)
 
-    def about(self, name: str) -> list[Finding]:
+    def about(self, name: str | int, /) -> list[Finding]:
         """The findings on one GPU, by any of its names, and those on its whole node."""
+        name = str(name)
         gpu = self.gpu(name) or Gpu(uuid=name, pci=pci_address(name))
         return [f for f in self.findings if f.scope is not Scope.GPU or (f.gpu and gpu.answers_to(f.gpu))]
 

@@ -142,6 +142,7 @@ class Bench:
         return {"bytes": tested_bytes, "wrong": wrong}
 
     def read_back(self, block: Any) -> Any:
+        """Where a test puts in a stuck bit, since sound memory has none."""
         return block
 
     def _allocate(self, share: float) -> list[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_health.child import answer_requests
+from gpu_health.text import first_line
 
 
 class _Steps:
@@ -19,7 +20,7 @@ class _Steps:
         except ImportError as error:
             answer({"error": f"PyTorch cannot be imported ({error}): install tidegate[torch]"})
         except Exception as error:  # the parent judges it
-            answer({"error": str(error).strip().partition("\n")[0][:300] or type(error).__name__})
+            answer({"error": first_line(error)})
 
     def _open(self) -> dict[str, Any]:
         import torch

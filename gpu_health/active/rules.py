@@ -93,10 +93,12 @@ def _speeds(gpu: str, own: Results, peers: list[Results], expected: Expected) ->
     for key, speed in own.speeds.items():
         check, verb, unit, layer = _SPEEDS[key]
         theirs = [peer.speeds[key] for peer in peers if key in peer.speeds]
-        marks = {"is expected": getattr(expected, key) or 0, "on its peers": median_high(theirs or [0])}
+        due = getattr(expected, key) or 0
+        marks = {"is expected": due, "on its peers": median_high(theirs or [0])}
         whose, mark = max(marks.items(), key=lambda item: item[1])
         if mark and (action := action_for_speed(speed / mark)):
-            if key == "host_copy_gb_per_s" and speed >= marks["is expected"] * 0.7:
+            badly_under_due = due and action_for_speed(speed / due) is Action.REPAIR
+            if key == "host_copy_gb_per_s" and not badly_under_due:
                 action = Action.WATCH  # peers differ by their slot, and by their distance from the memory
             yield Finding(
                 gpu, check, action, layer, f"it {verb} at {speed:.4g} {unit}, and {mark:.4g} {whose}"

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from gpu_health.expected import Expected
-from gpu_health.speed import action_for_speed
+from gpu_health.speed import PEAK_BYTES, action_for_speed
 from gpu_health.verdict import Action, BadInput, Finding, Layer, Report, Scope, unreadable
 
 _STAMP = r"\[?\d{4}-\d\d-\d\d[T ][\d:.,+-]+Z?\]?"  # as `kubectl logs --timestamps` and CI systems add
@@ -15,7 +15,6 @@ _HEADER = re.compile(r"#\s+size\s+count\s.*busbw.*")
 _OUT_OF_BOUNDS = re.compile(r"Out of bounds values\s*:\s*(\d{1,18})\s*(OK|FAILED)")
 _FAILURE = re.compile(r"Test (?:NCCL|CUDA) failure.*|Test failure.*|Test timeout.*")
 _RANK = re.compile(r"#\s+Rank\s+\d+.*? on\s+(\S+) device")
-_PEAK_BYTES = 1 << 30
 # Old versions give the largest difference, which is rounding up to here.
 _ROUNDING = {"half": 1e-2, "bfloat16": 1e-1, "float": 1e-3, "double": 1e-9}
 _CHECK = "nccl-tests"
@@ -66,7 +65,7 @@ def judge_nccl(text: str, expected: Expected) -> Report:
         return report + Report(skipped=("nccl-bandwidth: no expected value for `allreduce_gb_per_s`",))
     if peak.other_collective:  # a healthy all-to-all across nodes gets a fraction of it
         return report + Report(skipped=("nccl-bandwidth: the expected value is for an all-reduce",))
-    if peak.size_bytes < _PEAK_BYTES:
+    if peak.size_bytes < PEAK_BYTES:
         return report + Report(skipped=("nccl-bandwidth: the sweep ends under 1 GiB; pass -e 8G",))
     action = action_for_speed(peak.bus_gb_per_s / due)
     return report + found(action, f"{figure}, and {due:g} is expected") if action else report

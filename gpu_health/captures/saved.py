@@ -36,10 +36,13 @@ def judge_saved(path: Path, expected: Expected) -> Report:
     """`-` is standard input."""
     try:
         if str(path) == "-":
-            return judge_bytes(sys.stdin.buffer.read(), expected)
+            return judge_bytes(sys.stdin.buffer.read(_LARGEST_BYTES + 1), expected)
         if path.is_dir():
             return _judge_tree(_ports_under(path, expected), expected)
-        return judge_bytes(path.read_bytes(), expected)
+        if path.is_char_device():  # such as /dev/kmsg
+            raise BadInput("it is a device, which may never end: pipe `dmesg` to `--from -`")
+        with path.open("rb") as file:
+            return judge_bytes(file.read(_LARGEST_BYTES + 1), expected)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     except BadInput as error:
@@ -48,7 +51,7 @@ def judge_saved(path: Path, expected: Expected) -> Report:
 
 def judge_bytes(data: bytes, expected: Expected) -> Report:
     try:
-        if data.startswith(b"\x1f\x8b"):
+        if data.startswith(b"\x1f\x8b") and len(data) <= _LARGEST_BYTES:
             data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_LARGEST_BYTES + 1)
         if len(data) > _LARGEST_BYTES:
             raise BadInput("it is over 1 GiB: cut it down to the time that matters")

@@ -4,7 +4,17 @@ import re
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from gpu_health.passive.reading import HW_SLOWDOWN, HW_THERMAL, POWER_BRAKE, SW_THERMAL, Reading, Sample
+from gpu_health.passive.reading import (
+    HW_SLOWDOWN,
+    HW_THERMAL,
+    LOST,
+    POWER_BRAKE,
+    RESET_REQUIRED,
+    SW_THERMAL,
+    UNKNOWN_ERROR,
+    Reading,
+    Sample,
+)
 from gpu_health.verdict import BadInput, Gpu, pci_address, unreadable
 
 _GPU_HEADING = re.compile(r"GPU ([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.\d)")
@@ -18,7 +28,6 @@ _CLOCK_BITS = {
     "hw_power_brake_slowdown": POWER_BRAKE,
 }
 _RECOVERY_WORDS = {"none": 0, "reboot": 2, "p2p": 3, "drain": 4, "imex": 5, "reset": 1}
-_LOST, _RESET_REQUIRED, _UNKNOWN_ERROR = 15, 16, 999
 
 
 def looks_like_smi_xml(text: str) -> bool:
@@ -89,7 +98,7 @@ def _sample(gpus: dict[str, dict[str, str]], text: str) -> Sample:
             problems.append(unreadable("nvidia-smi", why, reading.gpu.name))
     # nvidia-smi words a GPU that has fallen off the bus as "GPU is lost" or as "Unknown Error".
     for address, why in lost.items():
-        error = _LOST if re.search("lost|Unknown Error", why) else _UNKNOWN_ERROR
+        error = LOST if re.search("lost|Unknown Error", why) else UNKNOWN_ERROR
         pci = pci_address(address)
         readings.append(Reading(Gpu(uuid=None if pci else address, pci=pci), error))
     if failed := _NO_DRIVER.search(text):
@@ -170,11 +179,11 @@ def _reading(index: int | None, address: str, v: _Values) -> Reading:
 def _error(v: _Values) -> int | None:
     said = {value.strip("[]") for path, value in v.all.items() if not path.startswith("processes")}
     if "GPU is lost" in said:
-        return _LOST
+        return LOST
     if "GPU requires reset" in said:
-        return _RESET_REQUIRED
+        return RESET_REQUIRED
     temperature = v.text("temperature/gpu_current_temp", "temperature/gpu_temp") or ""
-    return _UNKNOWN_ERROR if "Unknown Error" in temperature else None
+    return UNKNOWN_ERROR if "Unknown Error" in temperature else None
 
 
 def _recovery_action(v: _Values) -> int | None:

@@ -1,93 +1,33 @@
 """Runs the fabric check on one rank. Ranks agree through a TCP store, and never through the fabric.
 
-A hung collective cannot be cancelled, so each trial runs in a forked process that can be killed.
-That is also why this process must never start CUDA.
+Each trial runs in a forked process, so this one must never start CUDA.
 """
 
 import contextlib
 import json
-import multiprocessing
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from gpu_health.expected import Expected
-from gpu_health.fabric.regroup import Member, Trial, judge_fabric, pairings, slow_pairs
+from gpu_health.fabric.forked import forked
+from gpu_health.fabric.place import Place
+from gpu_health.fabric.regroup import ROUNDS, Member, Trial, judge_fabric, pairings, slow_pairs
 from gpu_health.fabric.sweep import AllReduce, describe_device, sweep
+from gpu_health.speed import PEAK_BYTES
+from gpu_health.text import first_line
 from gpu_health.verdict import BadInput, Layer, Report, unreadable
 
-_GPU_SIZE_BYTES = 1 << 30
 _CPU_SIZE_BYTES = 4 << 20
 _GRACE_S = 10
 _RETIMINGS = 2
-_FORK = multiprocessing.get_context("fork")
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    """Where a rank stands in the job."""
-
-    rank: int
-    world: int
-    local_rank: int
-    node: str
-    address: str
-    port: int
-    hosts_store: bool
-    attempt: str = "0"
-
-
-def place_from(env: Mapping[str, str]) -> Place | None:
-    """As torchrun or srun describe it. None when neither started this process."""
-    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-    if "RANK" not in env:
-        names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
-    if names[0] not in env or env.get(names[1], "1") == "1":
-        return None
-    try:
-        rank, world, local_rank = int(env[names[0]]), int(env[names[1]]), int(env.get(names[2], 0))
-        address, port = env["MASTER_ADDR"], int(env.get("MASTER_PORT", 29500))
-    except (KeyError, ValueError) as error:
-        raise BadInput(f"the launcher's variables are incomplete: set {error}") from None
-    hosts_store = rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    attempt = env.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return Place(rank, world, local_rank, socket.gethostname(), address, port, hosts_store, attempt)
-
-
-def _forked(call: Callable[[], Any]) -> Callable[[float], Any]:
-    """Starts `call` in a child. What it returns waits for the result, until a monotonic deadline."""
-    ours, theirs = _FORK.Pipe(duplex=False)
-
-    def run() -> None:
-        os.dup2(2, 1)  # NCCL and gloo print to standard output, which is the report's
-        try:
-            theirs.send(call())
-        except Exception as error:  # it is the trial's result
-            theirs.send({"failure": str(error).strip().partition("\n")[0][:200]})
-
-    process = _FORK.Process(target=run)
-    process.start()
-    theirs.close()
-
-    def result(deadline: float) -> Any:
-        try:
-            if ours.poll(max(0.0, deadline - time.monotonic())):
-                return ours.recv()
-            return {"failure": "it did not finish by the deadline"}
-        except EOFError:
-            return {"failure": "its process crashed"}
-        finally:
-            ours.close()
-            process.kill()
-            process.join(5)
-
-    return result
+_MOST_WAITS = 3 + ROUNDS * (1 + _RETIMINGS)  # for the device, the hellos, the whole, and the pairs
 
 
 class Rank:
@@ -99,7 +39,7 @@ class Rank:
     def check(self, size_bytes: int | None, expected: Expected) -> Report:
         """Every rank gets the same report."""
         place = self._place
-        device = _forked(lambda: describe_device(place.local_rank))(time.monotonic() + self._deadline_s)
+        device = forked(lambda: describe_device(place.local_rank))(time.monotonic() + self._deadline_s)
         try:
             self._store = self._connect(place.hosts_store, "ranks")
             hellos = self._exchange("hello", {"node": place.node, "count": 0, "gpu": None} | device)
@@ -109,16 +49,19 @@ class Rank:
             with contextlib.suppress(RuntimeError):  # the store's host may leave once it has heard from all
                 self._exchange("bye", {})
         except RuntimeError as error:
-            why = str(error).strip().partition("\n")[0][:200]
-            return _not_run(f"the ranks could not meet at {place.address}:{place.port}: {why}")
+            return _not_run(f"the ranks could not meet at {place.address}:{place.port}: {first_line(error)}")
         return report
 
     def _trials(self, hellos: list[Any], size_bytes: int | None, expected: Expected) -> Report:
         on_gpus = any(hello["count"] for hello in hellos)
-        if blind := [f"{h['node']} rank {r}" for r, h in enumerate(hellos) if on_gpus and not h["count"]]:
+        if blind := [  # a pass on CPU tensors must not vouch for GPUs that hung or crashed
+            f"{hello['node']} rank {rank} ({hello.get('failure', 'it finds no GPU')})"
+            for rank, hello in enumerate(hellos)
+            if "failure" in hello or (on_gpus and not hello["count"])
+        ]:
             return _not_run(f"CUDA did not start on {', '.join(blind)}")
         cuda_index = self._place.local_rank % hellos[self._place.rank]["count"] if on_gpus else None
-        size_bytes = size_bytes or (_GPU_SIZE_BYTES if on_gpus else _CPU_SIZE_BYTES)
+        size_bytes = size_bytes or (PEAK_BYTES if on_gpus else _CPU_SIZE_BYTES)
         members = _members(hellos)
         [whole] = self._round("whole", [tuple(members)], cuda_index, size_bytes)
         os.environ.setdefault("NCCL_ALGO", "Ring")  # between two nodes, the tree algorithm hides a weak NIC
@@ -148,7 +91,7 @@ class Rank:
                 place = ranks.index(own), len(ranks), cuda_index
                 return sweep(store, *place, size_bytes, self._deadline_s, self._all_reduce)
 
-            result = _forked(take_part)(time.monotonic() + self._deadline_s)
+            result = forked(take_part)(time.monotonic() + self._deadline_s)
         results = self._exchange(name, result)
         return [
             _trial(group, [results[r] for r in ranks]) for group, ranks in zip(groups, ranks_of, strict=True)
@@ -204,7 +147,7 @@ def check_here(
     make_rank: Callable[[Place, float], Rank] = Rank,
 ) -> Report:
     """Starts the ranks on this node: by default, one for each GPU."""
-    gpus = _forked(lambda: describe_device(0))(time.monotonic() + deadline_s).get("count", 0)
+    gpus = forked(lambda: describe_device(0))(time.monotonic() + deadline_s).get("count", 0)
     if gpus and ranks and ranks > gpus:
         raise BadInput(f"NCCL needs a GPU for each rank, and there are {gpus}")
     if (world := ranks or gpus) < 2:
@@ -216,13 +159,13 @@ def check_here(
 
     def start(rank: int) -> Callable[[float], Any]:
         place = replace(first, rank=rank, local_rank=rank)
-        return _forked(lambda: make_rank(place, deadline_s).check(size_bytes, expected))
+        return forked(lambda: make_rank(place, deadline_s).check(size_bytes, expected))
 
     waits = [start(rank) for rank in range(world)]  # before the store's threads exist
     store = dist.TCPStore(
         first.address, first.port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    deadline = time.monotonic() + 12 * (deadline_s + _GRACE_S)
+    deadline = time.monotonic() + _MOST_WAITS * (deadline_s + _GRACE_S)
     results = [wait(deadline) for wait in waits]
     del store
     reports = (result for result in results if isinstance(result, Report))

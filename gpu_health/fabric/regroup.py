@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from statistics import median_low
 
 from gpu_health.expected import Expected
-from gpu_health.speed import action_for_speed
+from gpu_health.speed import PEAK_BYTES, action_for_speed
 from gpu_health.verdict import Action, Finding, Layer, Report, Scope
 
-_ROUNDS = 3
+ROUNDS = 3
 _SLOW_PAIR = 0.65
-_PEAK_BYTES = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +35,7 @@ def pairings(members: Sequence[Member]) -> Iterator[list[tuple[Member, Member]]]
         return
     # Neighbours meet first: they tend to share a bridge, a socket or a rack, and show each at its best.
     ring: list[Member | None] = [*members[::2], *[None] * (len(members) % 2), *reversed(members[1::2])]
-    for _ in range(min(_ROUNDS, len(ring) - 1)):
+    for _ in range(min(ROUNDS, len(ring) - 1)):
         facing = zip(ring[: len(ring) // 2], reversed(ring), strict=False)
         yield [(one, other) for one, other in facing if one and other]
         ring = [ring[0], ring[-1], *ring[1:-1]]
@@ -115,7 +114,7 @@ def _judge_whole(whole: Trial, size_bytes: int, expected: Expected, scope: Scope
     report = Report(measured=(figure,))
     if (due := expected.allreduce_gb_per_s) is None:
         return report + Report(skipped=("fabric-speed: no expected value for `allreduce_gb_per_s`",))
-    if size_bytes < _PEAK_BYTES:
+    if size_bytes < PEAK_BYTES:
         return report + Report(skipped=("fabric-speed: the expected value needs a --size of 1024 or more",))
     action = action_for_speed(whole.bus_gb_per_s / due)
     return report + found("fabric-speed", action, f"{figure}, and {due:g} is expected") if action else report

@@ -1,5 +1,6 @@
 """One rank's part in one group's all-reduce sweep."""
 
+import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -7,6 +8,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from gpu_health.cuda_names import gpu_name
 
 _SMALLEST_BYTES = 1 << 10
 _STEP = 16
@@ -20,8 +23,8 @@ def describe_device(local_rank: int) -> dict[str, Any]:
     if not (torch.cuda.is_available() and dist.is_nccl_available()):
         return {"gpu": None, "count": 0}
     count = torch.cuda.device_count()
-    uuid = getattr(torch.cuda.get_device_properties(local_rank % count), "uuid", None)
-    return {"gpu": f"GPU-{uuid}" if uuid else str(local_rank % count), "count": count}
+    index = local_rank % count
+    return {"gpu": gpu_name(index, torch.cuda.get_device_properties(index), os.environ), "count": count}
 
 
 def sweep(

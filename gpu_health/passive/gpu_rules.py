@@ -6,17 +6,28 @@ from statistics import median
 
 from gpu_health.expected import Expected
 from gpu_health.passive.kernel_log import Event, Kind
-from gpu_health.passive.reading import HW_SLOWDOWN, HW_THERMAL, POWER_BRAKE, SW_THERMAL, Reading, Sample
+from gpu_health.passive.reading import (
+    CORRUPT_INFOROM,
+    HW_SLOWDOWN,
+    HW_THERMAL,
+    LOST,
+    NO_POWER,
+    POWER_BRAKE,
+    RESET_REQUIRED,
+    SW_THERMAL,
+    Reading,
+    Sample,
+)
 from gpu_health.passive.xid_table import RECOVERY_ACTIONS, action_for, layer_of
 from gpu_health.verdict import Action, Finding, Layer, Report, Verdict, unreadable
 
 Sign = tuple[str, Action, Layer, str]  # a finding's check, action, layer and evidence
 
 _NVML_ERRORS: dict[int, Sign] = {
-    8: ("power", Action.REPAIR, Layer.POWER, "its power cables are not attached properly"),
-    14: ("inforom", Action.WATCH, Layer.GPU, "its InfoROM is corrupt"),
-    15: ("missing-gpu", Action.REBOOT, Layer.GPU, "the driver has lost it: it has fallen off the bus"),
-    16: ("recovery-action", Action.RESET, Layer.GPU, "the driver says that it needs a reset"),
+    NO_POWER: ("power", Action.REPAIR, Layer.POWER, "its power cables are not attached properly"),
+    CORRUPT_INFOROM: ("inforom", Action.WATCH, Layer.GPU, "its InfoROM is corrupt"),
+    LOST: ("missing-gpu", Action.REBOOT, Layer.GPU, "the driver has lost it: it has fallen off the bus"),
+    RESET_REQUIRED: ("recovery-action", Action.RESET, Layer.GPU, "the driver says that it needs a reset"),
 }
 _FLAGS: dict[str, Sign] = {
     "remap_failed": ("row-remap", Action.REPLACE, Layer.GPU, "a memory row could not be remapped"),
@@ -35,8 +46,8 @@ _FIELDS_BY_CHECK = {
     "nvlink": ("nvlinks_up",),
 }
 _MANY_CORRECTED = 20_000_000
-_HOTTER_THAN_BUSY_PEERS = 20
-_HOTTER_THAN_IDLE_PEERS = 30  # an idle GPU may still be cooling down
+_HOTTER_THAN_BUSY_PEERS_C = 20
+_HOTTER_THAN_IDLE_PEERS_C = 30  # an idle GPU may still be cooling down
 _SLOWEST_TOP_CLOCK_MHZ = 1400  # of the data-centre GPUs, for a source that does not give the top clock
 _ALWAYS_LINKED = re.compile(r"SXM|HBM3|[HB][23]00(?! NVL)")  # on cards, NVLink needs an optional bridge
 
@@ -157,7 +168,7 @@ def _temperature(reading: Reading, peers: Sequence[Reading]) -> Iterator[Sign]:
         for peer in peers
         if peer.temperature and peer.utilization is not None and peer.utilization >= reading.utilization - 10
     ]
-    allowed = _HOTTER_THAN_BUSY_PEERS if reading.busy else _HOTTER_THAN_IDLE_PEERS
+    allowed = _HOTTER_THAN_BUSY_PEERS_C if reading.busy else _HOTTER_THAN_IDLE_PEERS_C
     if len(alike) >= 2 and reading.temperature - median(alike) >= allowed:
         evidence = f"it is at {reading.temperature:g} C, and peers with as much load at {median(alike):g} C"
         yield "temperature-peers", Action.WATCH, Layer.COOLING, evidence

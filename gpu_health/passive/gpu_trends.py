@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gpu_health.passive.gpu_rules import Sign, slowdown
-from gpu_health.passive.reading import Reading
+from gpu_health.passive.reading import UNKNOWN_ERROR, Reading
 from gpu_health.verdict import Action, Layer
 
 _COUNTERS = (
@@ -35,7 +35,7 @@ class GpuHistory:
     silent_samples: int = 0  # in a row, while a peer answered
 
     def observe(self, reading: Reading, peer_answered: bool, now: float) -> list[Sign]:
-        silent = reading.hung or reading.error == 999
+        silent = reading.hung or reading.error == UNKNOWN_ERROR
         self.silent_samples = self.silent_samples + 1 if silent and peer_answered else 0
         signs = [*self._throttle(reading, now), *self._rates(reading, now)]
         if self.silent_samples >= _SILENT_SAMPLES:

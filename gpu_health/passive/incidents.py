@@ -53,7 +53,8 @@ class Incidents:
 
     def _record(self, incidents: list[_Incident], event: Event, time: float) -> None:
         action = action_for(event, self._expected)
-        notice = (event.kind, event.code) == (Kind.XID, RECOVERY_NOTICE) and 154 not in self._expected.xid
+        overridden = event.code in self._expected.xid
+        notice = (event.kind, event.code) == (Kind.XID, RECOVERY_NOTICE) and not overridden
         if notice and action is Action.NONE:
             for earlier in incidents:
                 earlier.recovered = earlier.action.rank < Action.REPAIR.rank

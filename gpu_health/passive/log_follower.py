@@ -21,16 +21,16 @@ class LogFollower:
 
     def read(self, now: float) -> list[tuple[Event, float]]:
         """The new events and their times. The first call gives all that the log already holds."""
+        backlog, events = not self._caught_up, []
         try:
-            events = self._drain()
+            events += self._drain()
             if self._replaced():
                 self.close()
                 events += self._drain()
-        except OSError as error:
+            self.error, self._caught_up = None, True
+        except OSError as error:  # the old file's last events count, even if the new one cannot be read
             self.close()
             self.error = f"cannot read {self.path}: {error.strerror}"
-            return []
-        self.error, backlog, self._caught_up = None, not self._caught_up, True
         return [(event, _logged_at(event, now) if backlog else now) for event in events]
 
     def _drain(self) -> list[Event]:

@@ -12,15 +12,9 @@ from gpu_health.passive.incidents import Incidents
 from gpu_health.passive.port_rules import PortHistory, judge_ports
 from gpu_health.passive.ports import Port
 from gpu_health.passive.reading import Reading, Sample
-from gpu_health.verdict import Action, Finding, Gpu, Layer, Report, Verdict, unreadable
+from gpu_health.verdict import Action, Finding, FindingKey, Gpu, Layer, Report, Verdict, key_of, unreadable
 
 _WARNING_LASTS_S = 600  # a rate is seen in one sample, and a scrape must not miss it
-
-_Key = tuple[str, str, Action]
-
-
-def _key(finding: Finding) -> _Key:
-    return finding.subject, finding.check, finding.action
 
 
 class NodeState:
@@ -32,8 +26,8 @@ class NodeState:
         self._gpus: dict[str, GpuHistory] = {}
         self._roster: dict[str, Gpu] = {}
         self._sampled = Report((unreadable("nvml", "the GPUs have not been read yet"),))
-        self._warnings: dict[_Key, Finding] = {}
-        self._since: dict[_Key, float] = {}
+        self._warnings: dict[FindingKey, Finding] = {}
+        self._since: dict[FindingKey, float] = {}
         self._applied: dict[str, float] = {}  # the clearances that have wiped their subject's history
 
     def observe(self, sample: Sample, ports: Sequence[Port], now: float) -> None:
@@ -47,10 +41,12 @@ class NodeState:
         report = judge_sample(sample, self.expected) + judge_ports(ports, self.ports, self.expected)
         findings = [self._confirmed(finding, now) for finding in report.findings] + self._vanished(sample)
         # A fault that is hidden while its GPU cannot be read is not a new one afterwards.
-        read = any(sample.readings) and all(reading.answered for reading in sample.readings)
+        read = bool(sample.readings) and all(reading.answered for reading in sample.readings)
         hidden = {} if read else {key: t for key, t in self._since.items() if key[2] is not Action.FIX_PROBE}
-        self._since = hidden | {_key(finding): self._since.get(_key(finding), now) for finding in findings}
-        dated = tuple(replace(finding, time=self._since[_key(finding)]) for finding in findings)
+        self._since = hidden | {
+            key_of(finding): self._since.get(key_of(finding), now) for finding in findings
+        }
+        dated = tuple(replace(finding, time=self._since[key_of(finding)]) for finding in findings)
         self._sampled = replace(report, findings=dated, gpus=tuple(self._roster.values()))
 
     def _forget_cleared(self) -> None:
@@ -65,15 +61,15 @@ class NodeState:
                 }
 
     def _follow_trends(self, sample: Sample, now: float) -> None:
-        answered = sum(reading.answered for reading in sample.readings)
         for reading in sample.readings:
             history = self._gpus.setdefault(reading.gpu.name, GpuHistory())
-            for sign in history.observe(reading, answered > reading.answered, now):
+            peer_answered = any(peer.answered for peer in sample.readings if peer is not reading)
+            for sign in history.observe(reading, peer_answered, now):
                 finding = Finding(reading.gpu.name, *sign, time=now)
                 if finding.verdict is Verdict.FAULTY:
                     self.ledger.hold(finding)
                 else:
-                    self._warnings[_key(finding)] = finding
+                    self._warnings[key_of(finding)] = finding
 
     def _confirmed(self, finding: Finding, now: float) -> Finding:
         """Live, a slowdown must show twice in a row. Then it is held, since it may go with the load."""
@@ -109,8 +105,8 @@ class NodeState:
             for finding in self._sampled.findings
             if finding.check != "xid" or (finding.time or 0) > cleared.get(finding.subject, -1)
         ]
-        shown = set(map(_key, live))
-        live += [finding for finding in self.ledger.held if _key(finding) not in shown]
+        shown = set(map(key_of, live))
+        live += [finding for finding in self.ledger.held if key_of(finding) not in shown]
         live += [f for f in self._warnings.values() if now - (f.time or 0) < _WARNING_LASTS_S]
         report = replace(self._sampled, findings=tuple(live)) + self.incidents.report(now, cleared)
         return replace(report, gpus=tuple(self._named_once(report.gpus)), time=now)

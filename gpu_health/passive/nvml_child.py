@@ -6,14 +6,21 @@ from ctypes import byref
 from typing import Any
 
 from gpu_health.child import answer_requests
+from gpu_health.passive.reading import CORRUPT_INFOROM, LOST, NO_POWER, RESET_REQUIRED, UNKNOWN_ERROR
 
-_GPU_ERRORS = {8, 14, 15, 16}  # power, InfoROM, lost, reset required
+_GPU_ERRORS = (NO_POWER, LOST, RESET_REQUIRED, CORRUPT_INFOROM)  # gravest first
+# NVML's numbers are spelled out, because an older binding lacks many of their names.
 _UNAVAILABLE = {2, 3, 4, 6, 13, 25, 26}  # says nothing of the GPU's health
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _MEMORY_TEMPERATURE, _LINK_COUNT, _LINK_STATE, _RECOVERY_ACTION = 82, 91, 165, 230
+# Each one's field, and its counter in the older call.
 _LINK_COUNTERS = {"nvlink_replays": (161, 0), "nvlink_recoveries": (162, 1), "nvlink_crc_errors": (163, 2)}
 _OLDEST_LINK_COUNT = 18
 _NOT_SUPPORTED = 3
+_SM_CLOCK, _DIE_SENSOR, _MEMORY_LIMIT, _GPU_LIMIT = 1, 0, 2, 3
+_CORRECTED, _UNCORRECTED = 0, 1
+_VOLATILE, _LIFETIME = 0, 1
+_FABRIC_REGISTERED, _FABRIC_UNHEALTHY = 3, 2
 
 
 class _Device:
@@ -21,7 +28,7 @@ class _Device:
 
     def __init__(self, nvml: Any, index: int) -> None:
         self._nvml = nvml
-        self.error: int | None = None
+        self._errors: list[int] = []
         self._handle = self._call("HandleByIndex", index, essential=True)
 
     def _call(self, name: str, *args: object, essential: bool = False) -> Any:
@@ -29,11 +36,11 @@ class _Device:
         try:
             return function(*args) if function else None
         except self._nvml.NVMLError as error:
-            if error.value in _GPU_ERRORS or (
-                not self.error and (essential or error.value not in _UNAVAILABLE)
-            ):
-                self.error = error.value
-            return None
+            if essential or error.value not in _UNAVAILABLE:
+                self._errors.append(error.value)
+        except Exception:  # the binding's own. It would end this thread, and the GPU would pass for hung
+            self._errors.append(UNKNOWN_ERROR)
+        return None
 
     def _get(self, name: str, *args: object) -> Any:
         return None if self._handle is None else self._call(name, self._handle, *args)
@@ -75,13 +82,13 @@ class _Device:
             "mig": mig and bool(mig[0]),
             "recovery_action": recovery_action,
             "clock_events": self._first(("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")),
-            "sm_mhz": self._get("ClockInfo", 1),
-            "max_sm_mhz": self._get("MaxClockInfo", 1),
-            "temperature": self._first(("TemperatureV", "Temperature"), 0),
-            "max_temperature": self._get("TemperatureThreshold", 3),
+            "sm_mhz": self._get("ClockInfo", _SM_CLOCK),
+            "max_sm_mhz": self._get("MaxClockInfo", _SM_CLOCK),
+            "temperature": self._first(("TemperatureV", "Temperature"), _DIE_SENSOR),
+            "max_temperature": self._get("TemperatureThreshold", _GPU_LIMIT),
             "temperature_margin": self._get("MarginTemperature"),
             "memory_temperature": memory_temperature,
-            "max_memory_temperature": self._get("TemperatureThreshold", 2),
+            "max_memory_temperature": self._get("TemperatureThreshold", _MEMORY_LIMIT),
             "pcie_generation": self._get("CurrPcieLinkGeneration"),
             "max_pcie_generation": self._get("MaxPcieLinkGeneration"),
             "pcie_width": self._get("CurrPcieLinkWidth"),
@@ -90,19 +97,19 @@ class _Device:
             **self._memory(),
             **({} if mig and mig[0] else self._nvlink(links)),  # MIG turns NVLink off
         }
-        # One field's odd error is not the GPU's, as long as the GPU answers the plainest query.
-        if self.error not in _GPU_ERRORS and values["temperature"] is not None:
-            self.error = None
-        return values | {"error": self.error}
+        errors = [error for error in _GPU_ERRORS if error in self._errors]
+        if values["temperature"] is None:  # while it answers the plainest query, an odd error is one field's
+            errors += self._errors
+        return values | {"error": errors[0] if errors else None}
 
     def _memory(self) -> dict[str, Any]:
         remapped, repair = self._get("RemappedRows"), self._get("RepairStatus")
         retirement = self._get("RetiredPagesPendingStatus")
         sram = self._filled("SramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t")
         return {
-            "corrected": self._get("TotalEccErrors", 0, 0),
-            "uncorrected": self._get("TotalEccErrors", 1, 0),
-            "lifetime_uncorrected": self._get("TotalEccErrors", 1, 1),
+            "corrected": self._get("TotalEccErrors", _CORRECTED, _VOLATILE),
+            "uncorrected": self._get("TotalEccErrors", _UNCORRECTED, _VOLATILE),
+            "lifetime_uncorrected": self._get("TotalEccErrors", _UNCORRECTED, _LIFETIME),
             "remap_pending": remapped and bool(remapped[2]),
             "remap_failed": remapped and bool(remapped[3]),
             "retirement_pending": None if retirement is None else bool(retirement),
@@ -130,11 +137,11 @@ class _Device:
     def _fabric_fault(self) -> str | None:
         fabric = self._filled("GpuFabricInfoV", "c_nvmlGpuFabricInfo_v3_t")
         fabric = fabric or self._filled("GpuFabricInfoV", "c_nvmlGpuFabricInfo_v2_t")
-        if fabric is None or fabric.state != 3:  # the status means nothing until registration completes
+        if fabric is None or fabric.state != _FABRIC_REGISTERED:  # until then, the status means nothing
             return None
         if fabric.status not in (0, _NOT_SUPPORTED):
             return f"registration failed with NVML error {fabric.status}"
-        return "it is unhealthy" if getattr(fabric, "healthSummary", 0) == 2 else None
+        return "it is unhealthy" if getattr(fabric, "healthSummary", 0) == _FABRIC_UNHEALTHY else None
 
 
 def _sample(_request: object, answer: Callable[[object], None]) -> None:

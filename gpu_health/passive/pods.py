@@ -10,7 +10,7 @@ def is_gpu(resource: str) -> bool:
     return resource.endswith(("/gpu", "/gpu.shared")) or "/mig-" in resource
 
 
-def gpus_by_pod(checkpoint: Path = CHECKPOINT) -> dict[str, tuple[str, ...]]:
+def gpus_by_pod(checkpoint: Path) -> dict[str, tuple[str, ...]]:
     """GPU UUIDs by pod UID. The file is the kubelet's own, so what cannot be read is left unknown."""
     held: dict[str, set[str]] = {}
     try:

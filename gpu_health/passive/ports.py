@@ -7,7 +7,7 @@ from pathlib import Path
 
 SYSFS = Path("/sys/class/infiniband")
 
-COUNTERS = (
+_COUNTERS = (
     "counters/link_downed",
     "counters/local_link_integrity_errors",
     "counters/excessive_buffer_overrun_errors",
@@ -57,7 +57,7 @@ def ports_from(folders: Iterable[str], read: Callable[[str], str], ignore: Seque
         if re.match(r"\d: ", state):
             up = state[0] == "4" and physical[:1] in ("5", "")
         rate = _RATE.match(read(f"{folder}/rate"))
-        texts = {path.rpartition("/")[2]: read(f"{folder}/{path}") for path in COUNTERS}
+        texts = {path.rpartition("/")[2]: read(f"{folder}/{path}") for path in _COUNTERS}
         ports.append(
             Port(
                 f"{device}/{number}",

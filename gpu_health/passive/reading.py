@@ -10,6 +10,13 @@ SW_THERMAL = 0x20
 HW_THERMAL = 0x40
 POWER_BRAKE = 0x80
 
+# Values of `error`, as NVML numbers them.
+NO_POWER = 8
+CORRUPT_INFOROM = 14
+LOST = 15
+RESET_REQUIRED = 16
+UNKNOWN_ERROR = 999
+
 _BUSY_PERCENT = 80
 
 
@@ -18,7 +25,7 @@ class Reading:
     """None is a field that the GPU, the driver or the source does not give. It is never zero."""
 
     gpu: Gpu
-    error: int | None = None  # NVML's code, if the GPU would not answer
+    error: int | None = None  # NVML's code, if queries fail
     hung: bool = False  # a query missed its deadline
     utilization: float | None = None
     processes: int | None = None
@@ -61,7 +68,8 @@ class Reading:
 
     @property
     def answered(self) -> bool:
-        return self.error is None and not self.hung
+        """A corrupt InfoROM fails only the queries that it backs: the GPU can still be read and tested."""
+        return self.error in (None, CORRUPT_INFOROM) and not self.hung
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,23 +10,32 @@ from pathlib import Path
 from typing import Any, Self
 
 from gpu_health.active.rules import Results, judge_results
+from gpu_health.cuda_names import gpu_name, visible_gpus
 from gpu_health.expected import Expected, load_expected
 from gpu_health.passive.monitor import Monitor, Sources
 from gpu_health.policy import Policy
 from gpu_health.training import mailbox, tracking
-from gpu_health.training.mailbox import PEER_FAULT, Stop
+from gpu_health.training.mailbox import NON_FINITE_LOSS, PEER_FAULT, Stop
 from gpu_health.training.stragglers import Stragglers
-from gpu_health.verdict import Action, Finding, Layer, Report, Verdict
+from gpu_health.verdict import Action, Finding, FindingKey, Layer, Report, Verdict, key_of
+
+_RANKS_NAMED = 8  # a model that has diverged gives all ranks a bad loss
 
 _log = logging.getLogger("gpu_health")
 
 
 class NonFiniteLoss(FloatingPointError):
-    """Raised on every rank at the same step. `ranks` had the bad loss; `report` says whose fault it is."""
+    """Raised on every rank at the same step. `ranks` had the bad loss; `report` says whose fault it is.
+
+    Private: the constructor.
+    """
 
     def __init__(self, ranks: list[int], report: Report) -> None:
-        super().__init__("; ".join(map(str, report.findings)))
+        super().__init__(ranks, report)  # so that it can be pickled, as Ray and process pools do
         self.ranks, self.report = ranks, report
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.report.findings))
 
 
 class Guard:
@@ -45,7 +54,7 @@ class Guard:
     Under `gpu run`, that command reads the node. Otherwise each node's first rank does, in a thread.
     """
 
-    def __init__(self, expect: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, *, expect: str | os.PathLike[str] | None = None) -> None:
         import torch
 
         self._torch, self._dist = torch, torch.distributed
@@ -53,22 +62,23 @@ class Guard:
         self._rank = self._dist.get_rank() if self._together else 0
         nccl = self._together and "nccl" in str(self._dist.get_backend())
         self._cuda = torch.cuda.is_available() and (nccl or torch.cuda.is_initialized())
-        self._device = (
-            torch.device("cuda", torch.cuda.current_device()) if self._cuda else torch.device("cpu")
-        )
-        uuid = getattr(torch.cuda.get_device_properties(self._device), "uuid", None) if self._cuda else None
-        self._gpu = f"GPU-{uuid}" if uuid else None
+        self._device = torch.device("cpu")
+        self._gpu: str | None = None
+        if self._cuda:
+            index = torch.cuda.current_device()
+            self._device = torch.device("cuda", index)
+            self._gpu = gpu_name(index, torch.cuda.get_device_properties(index), os.environ)
         self._spans_nodes = os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE")
         folder = os.environ.get(mailbox.FOLDER)
         self._mailbox = mailbox.Mailbox(Path(folder)) if folder else None
         self._monitor = None
         if not self._mailbox and os.environ.get("LOCAL_RANK", "0") == "0":
-            self._monitor = Monitor(Sources(load_expected(Path(expect) if expect else None)))
+            self._monitor = Monitor(Sources(load_expected(expect)))
             self._monitor.watch()
         self._stragglers = Stragglers()
         self._timers: list[Any] = []
         self._steps = 0
-        self._seen: dict[tuple[str, str, Action], Finding] = {}
+        self._seen: dict[FindingKey, Finding] = {}
         self._node: Report | None = None
         self._faulty = False
 
@@ -114,17 +124,14 @@ class Guard:
         """
         self._steps += 1
         finite = bool(loss.detach().isfinite().all()) if self._torch.is_tensor(loss) else math.isfinite(loss)
-        rows = self._gather([not finite, self._wants_to_stop(), self._timed_s()])
-        for rank, slowdown in self._stragglers.observe([row[2] for row in rows]).items():
+        non_finite, stops, durations_s = self._gather(not finite, self._wants_to_stop(), self._timed_s())
+        for rank, slowdown in self._stragglers.observe(durations_s).items():
             evidence = f"rank {rank} keeps taking {slowdown:.1f} times as long as its peers"
             self._note(self._about(rank, "straggler", Action.DIAGNOSE, Layer.GPU, evidence))
-        if ranks := [rank for rank, row in enumerate(rows) if row[0]]:
+        if ranks := [rank for rank, bad in enumerate(non_finite) if bad]:
             raise self._non_finite(ranks)
-        asking = [rank for rank, row in enumerate(rows) if row[1] == Stop.FAULT]
-        if asking and self._rank not in asking:
-            evidence = f"the node of rank {asking[0]} stopped the job for a fault"
-            self._note(self._about(asking[0], PEER_FAULT, Action.RESTART_APPLICATION, Layer.GPU, evidence))
-        return any(row[1] for row in rows)
+        self._note_peer_fault([rank for rank, stop in enumerate(stops) if stop == Stop.FAULT])
+        return any(stops)
 
     def self_test(self) -> Report:
         """Checks this rank's device against exact products and repeats. No other rank need call it."""
@@ -132,7 +139,11 @@ class Guard:
 
         with self._torch.no_grad(), self._torch.autocast(self._device.type, enabled=False):
             results = Results(arithmetic=Bench(self._device).arithmetic(self._steps))
-        report = judge_results({self._gpu or f"of rank {self._rank}": results}, Expected())
+        findings = (
+            self._about(self._rank, f.check, f.action, f.layer, f"on rank {self._rank}, {f.evidence}")
+            for f in judge_results({"own": results}, Expected()).findings
+        )
+        report = Report(tuple(findings))
         self._note(*report.findings)
         self._faulty = self._faulty or report.verdict is Verdict.FAULTY
         return report
@@ -140,17 +151,25 @@ class Guard:
     def _non_finite(self, ranks: list[int]) -> NonFiniteLoss:
         """Data and learning rates cause most. The GPU is blamed only if it also fails a known product."""
         tested = self.self_test() if self._rank in ranks else Report()
-        failed = self._gather([tested.verdict is Verdict.FAULTY])
-        findings = []
-        for rank in ranks[:8] if not any(row[0] for row in failed) else [r for r in ranks if failed[r][0]]:
+        [failed] = self._gather(tested.verdict is Verdict.FAULTY)
+        miscounting, findings = [rank for rank in ranks if failed[rank]], []
+        for rank in miscounting or ranks[:_RANKS_NAMED]:
             evidence = f"rank {rank} had a non-finite loss at step {self._steps}, and its device "
-            if failed[rank][0]:
+            if miscounting:
                 blame = Action.REPAIR, Layer.GPU, evidence + "fails exact products"
             else:
                 blame = Action.RESTART_APPLICATION, Layer.APPLICATION, evidence + "passes exact products"
-            findings.append(self._about(rank, "non-finite-loss", *blame))
+            findings.append(self._about(rank, NON_FINITE_LOSS, *blame))
         self._note(*findings)
-        return NonFiniteLoss(ranks, Report(tuple(findings)) + Report(tested.findings))
+        self._note_peer_fault(miscounting)
+        return NonFiniteLoss(ranks, Report(tuple(findings)) + tested)
+
+    def _note_peer_fault(self, faulty_ranks: list[int]) -> None:
+        """This node's `gpu run` sees no fault of its own, and must start the job again all the same."""
+        if faulty_ranks and self._rank not in faulty_ranks:
+            rank = faulty_ranks[0]
+            evidence = f"the node of rank {rank} stopped the job for a fault"
+            self._note(self._about(rank, PEER_FAULT, Action.RESTART_APPLICATION, Layer.GPU, evidence))
 
     def _about(self, rank: int, check: str, action: Action, layer: Layer, evidence: str) -> Finding:
         gpu = self._gpu if rank == self._rank else None
@@ -163,10 +182,10 @@ class Guard:
             return float(sum(began.elapsed_time(ended) for began, ended in timers)) / 1000
         return float(sum(timers))
 
-    def _gather(self, values: list[float]) -> list[list[float]]:
-        """Each rank's values. A sum of rows that are zero but for one's own works on every backend."""
+    def _gather(self, *values: float) -> list[list[float]]:
+        """Each value, by rank. A sum of rows that are zero but for one's own works on every backend."""
         if not self._together:
-            return [values]
+            return [[value] for value in values]
         rows = self._torch.zeros(
             self._dist.get_world_size(), len(values), dtype=self._torch.float32, device="cpu"
         )
@@ -174,7 +193,7 @@ class Guard:
         if "gloo" not in str(self._dist.get_backend()):
             rows = rows.to(self._device)
         self._dist.all_reduce(rows)
-        return list(rows.tolist())
+        return list(rows.t().tolist())
 
     def _wants_to_stop(self) -> Stop:
         if self._mailbox:
@@ -184,21 +203,21 @@ class Guard:
             return Stop.FAULT if self._faulty else self._mailbox.asked_to_stop()
         if self._monitor and self._monitor.sampled_at and (node := self._monitor.report()) is not self._node:
             self._node = node
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            ours = node.only(visible.split(",")) if visible and "GPU-" in visible else node
+            visible = visible_gpus(os.environ)  # CUDA's indices need not be NVML's, so only UUIDs narrow it
+            ours = node.only(visible) if any(name.startswith("GPU-") for name in visible) else node
             self._note(*ours.findings)
             policy = Policy.TRAINING if self._spans_nodes else Policy.SERVING
             self._faulty = self._faulty or any(map(policy.bars, ours.findings))
         return Stop.FAULT if self._faulty else Stop.NO
 
     def _note(self, *findings: Finding) -> None:
-        news = {key: f for f in findings if (key := (f.subject, f.check, f.action)) not in self._seen}
+        news = {key: f for f in findings if (key := key_of(f)) not in self._seen}
         if not news:
             return
         self._seen |= news
         for finding in news.values():
             if finding.part in (None, f"rank {self._rank}") or not finding.part.startswith("rank "):
-                _log.warning("%s. %s", finding, finding.action.remedy)
+                _log.warning("%s. %s", finding, finding.remedy)
         if self._mailbox:
             self._mailbox.post(self.report)
         tracking.record(self.report, tracking.active_run(), self._steps)

@@ -12,6 +12,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from gpu_health.document import parse, to_json
+from gpu_health.json_file import write_json
 from gpu_health.training.tracking import TrackedRun
 from gpu_health.verdict import BadInput, Report
 
@@ -20,8 +21,9 @@ RESTARTS = "TIDEGATE_RESTARTS"
 CAUSE = "TIDEGATE_RESTART_CAUSE"
 LAST_GOOD = "TIDEGATE_LAST_GOOD"
 
-
-PEER_FAULT = "peer-fault"  # the check of the finding that tells other nodes to start again too
+# The checks of those of a guard's findings that `gpu run` looks for.
+PEER_FAULT = "peer-fault"  # tells the other nodes to start again too
+NON_FINITE_LOSS = "non-finite-loss"
 
 
 class Stop(IntEnum):
@@ -32,22 +34,22 @@ class Stop(IntEnum):
 
 class Mailbox:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self._folder = folder
 
     def ask_to_stop(self, why: Stop) -> None:
-        (self.folder / why.name).touch()
+        (self._folder / why.name).touch()
 
     def asked_to_stop(self) -> Stop:
-        return next((why for why in (Stop.FAULT, Stop.SIGNAL) if (self.folder / why.name).exists()), Stop.NO)
+        return next((why for why in (Stop.FAULT, Stop.SIGNAL) if (self._folder / why.name).exists()), Stop.NO)
 
     def beat(self) -> None:
         with contextlib.suppress(OSError):
-            (self.folder / "beat").touch()
+            (self._folder / "beat").touch()
 
     def last_beat(self) -> float | None:
         """None until a guard has seen a step."""
         try:
-            return (self.folder / "beat").stat().st_mtime
+            return (self._folder / "beat").stat().st_mtime
         except OSError:
             return None
 
@@ -56,7 +58,7 @@ class Mailbox:
 
     def posted(self) -> Report:
         report = Report()
-        for path in sorted(self.folder.glob("report-*.json")):
+        for path in sorted(self._folder.glob("report-*.json")):
             with contextlib.suppress(OSError, BadInput):
                 report += parse(path.read_bytes())
         return report
@@ -66,12 +68,10 @@ class Mailbox:
 
     def posted_run(self) -> TrackedRun | None:
         try:
-            return TrackedRun(**json.loads((self.folder / "mlflow.json").read_bytes()))
+            return TrackedRun(**json.loads((self._folder / "mlflow.json").read_bytes()))
         except (OSError, ValueError, TypeError):
             return None
 
     def _write(self, name: str, value: object) -> None:
         with contextlib.suppress(OSError):  # a full /tmp must not end the job
-            draft = self.folder / f".{os.getpid()}"
-            draft.write_text(json.dumps(value))
-            draft.replace(self.folder / name)
+            write_json(self._folder / name, value)

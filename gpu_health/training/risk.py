@@ -12,7 +12,7 @@ class Risk:
     expected_failures: float
     mean_time_between_failures_s: float
     checkpoint_interval_s: float
-    time_lost: float  # the share that goes on checkpoints and on work done twice
+    share_of_time_lost: float  # on checkpoints and on work done twice
 
 
 def assess(gpus: int, days: float, annual_rate: float, checkpoint_s: float) -> Risk:

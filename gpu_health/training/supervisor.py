@@ -7,7 +7,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -22,7 +22,19 @@ from gpu_health.text import clock_time, printable
 from gpu_health.training import launcher, mailbox, tracking
 from gpu_health.training.culprit import WINDOW_S, likely_culprit
 from gpu_health.training.job import Job
-from gpu_health.verdict import Action, BadInput, Finding, Gpu, Layer, Report, Scope, Verdict, unreadable
+from gpu_health.training.placement import Placement, place
+from gpu_health.verdict import (
+    Action,
+    BadInput,
+    Finding,
+    FindingKey,
+    Layer,
+    Report,
+    Scope,
+    Verdict,
+    key_of,
+    unreadable,
+)
 
 _TICK_S = 0.5
 _STEP_STALL_S = 1800
@@ -37,27 +49,29 @@ class Plan:
     command: Sequence[str]
     gpus: Sequence[str] | None  # those it may use; None is all
     need: int | None  # it runs on this many, and the rest are spares; None takes all that are healthy
-    level: Level | None
+    level: Level | None  # None runs only the passive checks
     max_restarts: int
     grace_s: float
     stall_s: float | None
     signal: signal.Signals
-    expect: Path | None = None
+    expect: Path | None
 
 
 @dataclass(slots=True)
 class Attempt:
+    """One start of the job, filled in as it goes."""
+
     gpus: list[str]
     status: int = 0
     cause: Finding | None = None  # why it did not run to its end, where that is not its own doing
     last_good: float | None = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Outcome:
-    attempts: list[Attempt] = field(default_factory=list)
-    status: int = 0
-    reason: str = ""
+    attempts: list[Attempt]
+    status: int
+    reason: str
 
 
 class Supervisor:
@@ -67,7 +81,7 @@ class Supervisor:
         self._run = tracking.active_run()
         self._barring = Report()  # every fault met so far: a GPU does not get this job back
         self._tested_at: float | None = None
-        self._seen: dict[tuple[str, str, Action], Finding] = {}
+        self._seen: dict[FindingKey, Finding] = {}
         self._has_job = False
         self._interrupt: int | None = None
 
@@ -80,10 +94,10 @@ class Supervisor:
     def run(self) -> Outcome:
         attempts: list[Attempt] = []
         while True:
-            gpus, refusal = self._healthy_gpus(attempts)
-            if refusal:
-                return Outcome(attempts, Verdict.FAULTY.exit_code, refusal)
-            attempts.append(attempt := self._attempt(gpus, attempts))
+            placement = self._test_and_place(attempts)
+            if placement.refusal:
+                return Outcome(attempts, Verdict.FAULTY.exit_code, placement.refusal)
+            attempts.append(attempt := self._attempt(list(placement.gpus), attempts))
             if self._interrupt:
                 return Outcome(attempts, attempt.status, f"stopped by {signal.Signals(self._interrupt).name}")
             if attempt.cause is None:
@@ -93,8 +107,7 @@ class Supervisor:
             if len(attempts) > self._plan.max_restarts:
                 return Outcome(attempts, Verdict.FAULTY.exit_code, "the budget of restarts is spent")
 
-    def _healthy_gpus(self, earlier: list[Attempt]) -> tuple[list[str], str | None]:
-        """Names for CUDA_VISIBLE_DEVICES, or why the job cannot start. Unknown does not stop it."""
+    def _test_and_place(self, earlier: list[Attempt]) -> Placement:
         plan, began = self._plan, time.time()
         report = preflight(self._monitor, plan.level, plan.gpus) if plan.level else self._monitor.check()
         report = report if plan.gpus is None else report.only(plan.gpus)
@@ -106,20 +119,14 @@ class Supervisor:
             self._tested_at = began
         self._barring = Report(gpus=report.gpus) + self._barring + Report(report.findings)
         listed = [gpu.uuid or str(gpu.index) for gpu in report.gpus if gpu.index is not None]
-        names = [(self._barring.gpu(name) or Gpu()).uuid or name for name in plan.gpus or listed]
-        faults = [f for name in names for f in self._policy.faults(self._barring, name)]
-        faults = faults if names else [f for f in self._barring.findings if self._policy.bars(f)]
-        healthy = [name for name in names if not self._policy.faults(self._barring, name)]
-        need = plan.need or min(len(names), launcher.ranks_here(plan.command) or 0)
-        if (faults or names) and len(healthy) < max(1, need):
-            why = f": {faults[0]}" if faults else ""
-            return [], f"the job needs {max(1, need)} healthy GPUs, and {len(healthy)} are left{why}"
-        return healthy[: need or None], None
+        offered = plan.gpus or listed
+        need = plan.need or min(len(offered), launcher.ranks_here(plan.command) or 0) or None
+        return place(offered, need, self._barring, self._policy)
 
     def _revise_last_good(self, attempt: Attempt, report: Report) -> None:
         """Wrong numbers leave no trace while they happen, so only the last passed test vouches for them."""
         found = [f for gpu in attempt.gpus for f in report.about(gpu)] + list(filter(None, [attempt.cause]))
-        if any(finding.check in (*WRONG_NUMBER_CHECKS, "non-finite-loss") for finding in found):
+        if any(finding.check in (*WRONG_NUMBER_CHECKS, mailbox.NON_FINITE_LOSS) for finding in found):
             attempt.last_good = self._tested_at
 
     def _attempt(self, gpus: list[str], earlier: list[Attempt]) -> Attempt:
@@ -211,8 +218,8 @@ class Supervisor:
 
     def _notice(self, report: Report) -> bool:
         """Remembers findings, which may be gone by the time of a timeout. Returns whether any is new."""
-        news = [f for f in report.findings if (f.subject, f.check, f.action) not in self._seen]
-        self._seen |= {(f.subject, f.check, f.action): f for f in report.findings}
+        news = [f for f in report.findings if key_of(f) not in self._seen]
+        self._seen |= {key_of(f): f for f in report.findings}
         for finding in news:
             _log.warning("%s: %s", finding.verdict, printable(str(finding)))
         return bool(news)
@@ -252,5 +259,5 @@ class Supervisor:
         assert attempt.cause
         good = clock_time(attempt.last_good) if attempt.last_good else "never, as far as is known"
         _log.warning("likely cause (%s): %s", attempt.cause.layer, printable(str(attempt.cause)))
-        _log.warning("%s The GPUs were last known good: %s", attempt.cause.action.remedy, good)
+        _log.warning("%s The GPUs were last known good: %s", attempt.cause.remedy, good)
         tracking.record(Report((attempt.cause,)), self._run)

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 import time
 from dataclasses import dataclass
 
@@ -26,9 +27,18 @@ def active_run() -> TrackedRun | None:
     return TrackedRun(os.environ["MLFLOW_RUN_ID"]) if os.environ.get("MLFLOW_RUN_ID") else None
 
 
-def record(report: Report, run: TrackedRun | None, step: int = 0) -> None:
+def record(report: Report, run: TrackedRun | None, step: int = 0, patience_s: float = 30) -> None:
+    """MLflow retries a silent server for many minutes, and a job with a fault cannot wait for that."""
     if run is None:
         return
+    sender = threading.Thread(target=_send, args=(report, run, step), daemon=True)
+    sender.start()
+    sender.join(patience_s)
+    if sender.is_alive():
+        _log.warning("GPU findings have not reached MLflow run %s in %g s; going on", run.id, patience_s)
+
+
+def _send(report: Report, run: TrackedRun, step: int) -> None:
     try:
         from mlflow import MlflowClient
 

@@ -27,6 +27,7 @@ static int query(void *handle, const char *key, long long *value) {
     long long set;
     if (find(index_of(handle), "error", &set)) return (int)set;
     while (find(index_of(handle), "hang", &set) && !strcmp(key, "corrected")) pause();
+    if (find(index_of(handle), "ecc_query_error", &set) && strstr(key, "corrected")) return (int)set;
     return find(index_of(handle), key, value) ? OK : NOT_SUPPORTED;
 }
 
@@ -59,7 +60,8 @@ int nvmlDeviceGetUUID(void *handle, char *uuid, u32 size) {
 }
 
 int nvmlDeviceGetName(void *handle, char *name, u32 size) {
-    long long card;
+    long long card, garbled;
+    if (find(index_of(handle), "garbled_name", &garbled)) return snprintf(name, size, "\xf8\x95"), OK;
     int is_card = find(index_of(handle), "card", &card);
     return snprintf(name, size, is_card ? "NVIDIA A100 80GB PCIe" : "NVIDIA H100 80GB HBM3"), OK;
 }

@@ -9,9 +9,13 @@ import sys
 import urllib.request
 from pathlib import Path
 
+from gpu_health.captures.saved import judge_bytes
 from gpu_health.expected import Expected
 from gpu_health.passive.monitor import Sources
 from tests.fleet.waiting import wait_for
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 HEALTHY = {
     "utilization": 0,
@@ -51,6 +55,10 @@ def uuid(index):
 
 def xid_line(index, code, text="GPU has fallen off the bus."):
     return f"NVRM: Xid (PCI:{pci(index)}): {code}, pid='<unknown>', name=<unknown>, {text}\n"
+
+
+def judged(text, **expected):
+    return judge_bytes(text.encode(), Expected(**expected))
 
 
 def build_nvml(folder):

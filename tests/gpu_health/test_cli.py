@@ -6,13 +6,9 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from hypothesis import given
-from hypothesis import strategies as st
 
 import gpu_health
 from gpu_health.cli import main
-from gpu_health.document import parse
-from gpu_health.verdict import BadInput
 from tests.gpu_health.rig import xid_line
 from tidegate.commands.gpu import command
 
@@ -81,17 +77,3 @@ def test_a_copy_of_the_folder_works_with_the_standard_library_alone(tmp_path):
     assert "\x1b" not in check.stdout
     fabric = subprocess.run([*bare, "fabric"], cwd=tmp_path, capture_output=True, text=True)
     assert (fabric.returncode, "PyTorch cannot be imported" in fabric.stdout) == (3, True)
-
-
-JSON = st.recursive(st.none() | st.booleans() | st.floats() | st.text(max_size=3), st.lists, max_leaves=3)
-
-
-@given(st.sampled_from(["gpu", "check", "action", "layer", "evidence", "scope", "time"]), JSON)
-def test_a_document_with_a_bad_field_is_refused_or_sound(key, value):
-    finding = {"gpu": "0", "check": "xid", "action": "reset", "layer": "gpu", "evidence": "x", "new": 1}
-    try:
-        report = parse(json.dumps({"findings": [finding | {key: value}]}))
-    except BadInput as error:
-        assert "not a GPU verdict document" in str(error)
-    else:
-        assert (report.verdict, len(report.about("0")) <= 1) == ("faulty", True)

@@ -2,12 +2,10 @@
 
 import http.server
 import json
-import socket
 import threading
 
 import pytest
 
-from gpu_health.captures.saved import judge_bytes
 from gpu_health.captures.scrape import parse_scrape
 from gpu_health.expected import Expected
 from gpu_health.ledger import Ledger
@@ -17,7 +15,7 @@ from gpu_health.passive.node_state import NodeState
 from gpu_health.passive.reading import Reading, Sample
 from gpu_health.policy import Policy
 from gpu_health.verdict import Gpu
-from tests.gpu_health.rig import pci, xid_line
+from tests.gpu_health.rig import judged, pci, xid_line
 
 SCRAPE = 'DCGM_FI_DEV_XID_ERRORS{gpu="0",UUID="GPU-1",err_code="31"} 31\n'
 
@@ -31,7 +29,7 @@ SCRAPE = 'DCGM_FI_DEV_XID_ERRORS{gpu="0",UUID="GPU-1",err_code="31"} 31\n'
     ],
 )
 def test_a_harmless_xid_leaves_the_gpu_in_use(code, text, action):
-    report = judge_bytes(xid_line(0, code, text).encode(), Expected())
+    report = judged(xid_line(0, code, text))
     assert (report.verdict, [finding.action for finding in report.findings]) == ("healthy", [action])
 
 
@@ -57,7 +55,6 @@ def test_a_source_that_refuses_for_90_s_is_unknown_and_then_healthy():
 
     state, verdicts = NodeState(Expected(gpus=1), Ledger(None)), []
     with http.server.HTTPServer(("127.0.0.1", 0), Metrics, bind_and_activate=False) as server:
-        server.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         server.server_bind()  # bound and not listening, so it refuses
         exporter = Exporter(f"http://127.0.0.1:{server.server_port}/metrics", 30)
         for now in range(0, 101, 10):
@@ -73,7 +70,7 @@ def test_a_source_that_lists_no_gpu_is_unknown_with_a_finding(node, gpu):
     node.set(-1, count=0)
     document = gpu("check", *node.flags)
     assert (document["verdict"], document["findings"][0]["check"]) == ("unknown", "missing-gpu")
-    assert judge_bytes(b"# HELP DCGM_FI_DEV_GPU_TEMP Temperature.\n", Expected()).verdict == "unknown"
+    assert judged("# HELP DCGM_FI_DEV_GPU_TEMP Temperature.\n").verdict == "unknown"
 
 
 def test_a_last_xid_gauge_that_stays_is_one_past_event():
@@ -106,7 +103,7 @@ def test_a_diagnostic_that_fails_its_third_gpu_names_it():
     document = {
         "DCGM GPU Diagnostic": {"test_categories": [{"tests": [{"name": "Memory", "results": results}]}]}
     }
-    report = judge_bytes(json.dumps(document).encode(), Expected())
+    report = judged(json.dumps(document))
     assert (report.verdict, [finding.gpu for finding in report.findings]) == ("faulty", ["2"])
 
 

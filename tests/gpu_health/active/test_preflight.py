@@ -8,8 +8,6 @@ import pytest
 
 from gpu_health.active.preflight import preflight
 from gpu_health.active.rounds import LEVELS
-from gpu_health.active.rules import Results, judge_failure, judge_results
-from gpu_health.expected import Expected
 from gpu_health.passive.monitor import Monitor
 from gpu_health.verdict import Action, Finding, Layer, Report
 from tests.gpu_health.rig import pci, uuid, xid_line
@@ -53,6 +51,13 @@ def test_only_idle_whole_gpus_are_loaded(node, run):
     assert [(finding.gpu, finding.verdict) for finding in report.findings] == [(pci(0), "unknown")]
 
 
+def test_a_gpu_with_a_corrupt_inforom_stays_in_use_and_so_is_tested(node, run):
+    node.set(0, ecc_query_error=14)
+    loaded = []
+    report = run("quick", lambda devices: loaded.extend(devices) or Report())
+    assert (loaded, report.verdict) == ([pci(0), pci(1)], "degraded")
+
+
 def test_dcgmi_is_run_where_it_is_installed(run, tmp_path, monkeypatch):
     results = [{"gpu_ids": "0", "status": "Pass"}, {"gpu_ids": "1", "status": "Fail"}]
     document = json.dumps({"DCGM GPU Diagnostic": [{"tests": [{"name": "Memory", "results": results}]}]})
@@ -62,48 +67,6 @@ def test_dcgmi_is_run_where_it_is_installed(run, tmp_path, monkeypatch):
     (tmp_path / "dcgmi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     assert [(finding.gpu, finding.check) for finding in run("quick").findings] == [(pci(1), "dcgmi-diag")]
-
-
-def test_speeds_are_judged_against_the_node_type_and_against_peers_of_one_kind():
-    def judged(expected=None, **kinds):
-        results = {name: Results(name[0], speeds={"memory_gb_per_s": speed}) for name, speed in kinds.items()}
-        return [
-            (f.gpu, f.action) for f in judge_results(results, Expected(memory_gb_per_s=expected)).findings
-        ]
-
-    assert judged(h1=2800, h2=2650, a1=1400) == []
-    assert judged(h1=2800, h2=1400, h3=2800, h4=2300) == [("h2", "repair"), ("h4", "watch")]
-    assert judged(2800, h1=1400, h2=1400) == [("h1", "repair"), ("h2", "repair")]
-
-
-@pytest.mark.parametrize(
-    ("step", "error", "alone", "among_failures", "among_passes"),
-    [
-        ("burn", None, "faulty", "unknown", "faulty"),
-        ("open", None, "unknown", "unknown", "unknown"),
-        ("memory", "CUDA error: uncorrectable ECC error encountered", "faulty", "faulty", "faulty"),
-        ("burn", "CUDA error: an illegal memory access was encountered", "unknown", "unknown", "faulty"),
-        ("open", "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED", "unknown", "unknown", "faulty"),
-        ("memory", "CUDA out of memory.", "unknown", "unknown", "unknown"),
-        ("open", "CUDA error: no kernel image is available", "unknown", "unknown", "unknown"),
-    ],
-)
-def test_a_failure_counts_against_a_gpu_only_if_it_is_its_own(
-    step, error, alone, among_failures, among_passes
-):
-    verdicts = [judge_failure("0", step, error, *peers).verdict for peers in ((0, 0), (7, 0), (7, 7))]
-    assert verdicts == [alone, among_failures, among_passes]
-
-
-def test_one_wrong_product_on_every_gpu_is_the_librarys():
-    def verdicts(*inexact):
-        products = [{"float8": {"inexact": count, "unrepeatable": 0, "digest": "d"}} for count in inexact]
-        results = {str(index): Results("H100", each) for index, each in enumerate(products)}
-        return [finding.verdict for finding in judge_results(results, Expected()).findings]
-
-    assert verdicts(9, 9) == ["unknown", "unknown"]
-    assert verdicts(9) == verdicts(9, 0) == ["faulty"]
-    assert verdicts(9, 4) == ["faulty", "faulty"]
 
 
 def test_a_gpu_that_is_busy_with_a_process_that_cannot_be_seen_is_not_loaded(node, run):

@@ -1,20 +1,19 @@
 """Synthetic files, written from the tools' formats, for what no public capture shows."""
 
-import contextlib
 import gzip
 import json
+import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_health.captures.saved import judge_bytes
 from gpu_health.captures.scrape import parse_scrape
 from gpu_health.cli import main
 from gpu_health.document import parse, to_json
-from gpu_health.expected import Expected
-from gpu_health.text import render
+from gpu_health.rendering import render
 from gpu_health.verdict import BadInput
+from tests.gpu_health.rig import judged
 
 LABELS = '{gpu="0",UUID="GPU-1234",pci_bus_id="00000000:9B:00.0",modelName="NVIDIA A100",hostname="a"}'
 OLD_SMI = """==============NVSMI LOG==============
@@ -48,10 +47,6 @@ NCCL = """[1,0]<stdout>:#  size count type redop root time algbw busbw #wrong ti
 [1,0]<stdout>: 1073741824 268435456 float sum -1 1.2e+04 90.0 170.0 0 1.2e+04 90.0 170.0 0 7
 [1,0]<stdout>:# Out of bounds values : 0 OK
 """
-
-
-def judged(text, **expected):
-    return judge_bytes(text.encode(), Expected(**expected))
 
 
 def scrape(**series):
@@ -120,7 +115,7 @@ def test_an_older_driver_and_gpu_are_read():
         (XML + "\n[1.5] NVRM: Xid (PCI:0000:01:00): 79, GPU has fallen off the bus.", "faulty"),
     ],
 )
-def test_verdicts(text, verdict):
+def test_each_output_gets_its_verdict(text, verdict):
     assert judged(text).verdict == verdict
 
 
@@ -176,6 +171,11 @@ def test_bad_input_gets_an_error_that_names_the_cause(tmp_path, capsys, data, sa
     assert (printed.out, says in printed.err, str(path) in printed.err) == ("", True, True)
 
 
+def test_a_device_is_refused_because_it_may_never_end(capsys):
+    assert main(["check", "--from", os.devnull], "gpu") == 64
+    assert "it is a device" in capsys.readouterr().err
+
+
 SAMPLES = [OLD_SMI, XML, NCCL, scrape(XID_ERRORS=48, GPU_TEMP=50), diag(result(1, "Fail", error_severity=2))]
 SAMPLES += [
     "4,1,5000,-;NVRM: Xid (PCI:0000:01:00): 154, GPU recovery action changed from 0x0 to 0x1 (Reset)\n"
@@ -190,10 +190,12 @@ RUBBISH = st.text(max_size=8) | st.sampled_from(
 def test_a_damaged_file_gives_a_sound_report_or_a_clear_error(sample, edits):
     for at, length, rubbish in edits:
         sample = sample[: at % len(sample)] + rubbish + sample[at % len(sample) + length :]
-    with contextlib.suppress(BadInput):
+    try:
         report = judged(sample, allreduce_gb_per_s=100)
-        assert parse(json.dumps(to_json(report), allow_nan=False)) == report
-        assert render(report).replace("\n", "").isprintable()
+    except BadInput:
+        return
+    assert parse(json.dumps(to_json(report), allow_nan=False)) == report
+    assert render(report).replace("\n", "").isprintable()
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=16))

@@ -1,10 +1,11 @@
-"""The fabric check on four gloo ranks, of which rank 2 has the fault that the argument names."""
+"""The fabric check on four gloo ranks, with the fault that the argument names. Most are rank 2's."""
 
 import json
 import sys
 import time
 from dataclasses import replace
 
+import torch
 import torch.distributed as dist
 
 from gpu_health.document import to_json
@@ -33,4 +34,10 @@ def make_rank(place, deadline_s):
     return Rank(place, deadline_s, faulty_all_reduce if place.rank == 2 else sound_all_reduce)
 
 
+def fail_without_a_message():
+    raise AssertionError
+
+
+if FAULT == "no-cuda":
+    torch.cuda.is_available = fail_without_a_message
 print(json.dumps(to_json(check_here(4, SIZE_BYTES, 8 if FAULT == "hung" else 60, Expected(), make_rank))))

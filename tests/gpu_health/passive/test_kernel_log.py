@@ -4,13 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_health.captures.saved import judge_bytes
 from gpu_health.expected import Expected
 from gpu_health.passive.incidents import Incidents
 from gpu_health.passive.kernel_log import LineParser
 from gpu_health.passive.log_follower import LogFollower
 from gpu_health.verdict import Action
-from tests.gpu_health.rig import pci, xid_line
+from tests.gpu_health.rig import judged, pci, xid_line
 
 PREFIXES = [
     "",
@@ -22,10 +21,6 @@ PREFIXES = [
     "4,3964,206764307,-,caller=T1;",
 ]
 BOOT = "[0.000000] Linux version 6.8.0\n"
-
-
-def judged(text, **expected):
-    return judge_bytes(text.encode(), Expected(**expected))
 
 
 def at(seconds, *line):
@@ -65,7 +60,7 @@ def test_every_layout_gives_one_event_with_its_gpu_and_code(prefix, layout, addr
         (999, "new", "watch"),
     ],
 )
-def test_what_a_code_calls_for(code, text, action):
+def test_each_code_calls_for_its_action(code, text, action):
     assert actions(xid_line(0, code, text)) == [action]
 
 
@@ -165,3 +160,14 @@ def test_a_file_is_followed_through_half_lines_rotation_and_truncation(tmp_path)
     path.write_text(xid_line(0, 48))
     assert (new(), new()) == ([(48, 2e9)], [])
     follower.close()
+
+
+def test_a_rotation_to_a_file_that_cannot_be_read_loses_no_event(tmp_path):
+    (path := tmp_path / "kern.log").touch()
+    follower = LogFollower(path)
+    assert follower.read(0) == []
+    path.write_text(xid_line(0, 79))
+    path.rename(tmp_path / "kern.log.1")
+    path.mkdir()
+    assert [event.code for event, _ in follower.read(0)] == [79]
+    assert "Is a directory" in follower.error

@@ -47,6 +47,13 @@ def test_each_fault_is_found_on_its_own_gpu(node):
         assert found(monitor.check()) == [(pci(index), *fault[1:]) for index, fault in enumerate(faults)]
 
 
+def test_a_query_that_breaks_the_binding_costs_only_its_own_field(node):
+    node.set(0, garbled_name=1)
+    with Monitor(node.sources()) as monitor:
+        report = monitor.check()
+    assert (found(report), report.gpus[0].model, report.gpus[0].pci) == ([], None, pci(0))
+
+
 def test_a_lost_gpu_keeps_its_name_and_a_vanished_one_is_missed(node):
     with Monitor(node.sources()) as monitor:
         assert monitor.check().verdict == "healthy"

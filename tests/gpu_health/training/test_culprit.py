@@ -1,11 +1,7 @@
-import sys
-
 import pytest
 
 from gpu_health.passive.port_rules import PortHistory
-from gpu_health.training import launcher
 from gpu_health.training.culprit import likely_culprit
-from gpu_health.training.stragglers import Stragglers
 from gpu_health.verdict import Action, Finding, Layer, Report, Scope, unreadable
 
 XID = Finding("0", "xid", Action.REBOOT, Layer.GPU, "Xid 79", time=1500)
@@ -32,34 +28,6 @@ def slow(node):
         ([], {}, [unreadable("fabric", "no torch")], ("node", "fix-probe")),
     ],
 )
-def test_the_likely_culprit_of_a_timeout(seen, ports, fabric, culprit):
+def test_a_timeout_is_put_down_to_the_likeliest_cause(seen, ports, fabric, culprit):
     named = likely_culprit(seen, ports, Report(tuple(fabric)), start=1000, here="here")
     assert (named.subject, named.action) == culprit
-
-
-def test_a_straggler_lags_at_nearly_every_step():
-    steady, spiky = Stragglers(), Stragglers()
-    for step in range(40):
-        assert spiky.observe([0.1, 0.1, 0.9 if step % 2 else 0.1]) == {}
-        assert steady.observe([0.1, 0.2, 0.1]) == ({1: 2.0} if step >= 19 else {})
-
-
-def test_across_nodes_the_fabric_check_starts_as_the_job_did():
-    job = [
-        "/env/bin/torchrun",
-        "--nnodes",
-        "1:4",
-        "--nproc_per_node=8",
-        "--tee",
-        "3",
-        "-m",
-        "train",
-        "--nnodes=1",
-    ]
-    assert (launcher.ranks_here(job), launcher.spans_nodes(job, {})) == (8, True)
-    assert " ".join(launcher.fabric_command(job, {})) == (
-        "/env/bin/torchrun --nnodes=1:4 --nproc-per-node=8 --max-restarts=0 --master-port=29501"
-        " -m gpu_health fabric --json"
-    )
-    alone = ["torchrun", "--standalone", "--nproc-per-node", "gpu", "train.py"]
-    assert launcher.fabric_command(alone, {}) == [sys.executable, "-m", "gpu_health", "fabric", "--json"]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -11,13 +10,12 @@ from pathlib import Path
 import pytest
 
 import gpu_health
+from fleet.providers.command.ports import pick_port
 from tests.fleet.waiting import wait_for
-from tests.gpu_health.rig import Node, pci, uuid, xid_line
+from tests.gpu_health.rig import TORCHRUN, Node, pci, uuid, xid_line
 
 pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("torch"), pytest.mark.timeout(400)]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend=c10d"]
-TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-TRAIN = [*TORCHRUN, str(Path(__file__).with_name("train.py"))]
+TRAIN = Path(__file__).with_name("train.py")
 
 
 def notes(folder, rank):
@@ -27,15 +25,16 @@ def notes(folder, rank):
 
 def two_nodes():
     """The variables of one rank on each, as a Slurm job sets them."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(pick_port())}
     return [meeting | {"SLURM_NNODES": "2", "WORLD_SIZE": "2", "RANK": rank} for rank in "01"]
 
 
 def test_a_job_survives_a_fault_and_resumes_from_its_checkpoint_on_a_spare(node, tmp_path):
     node.set(-1, count=3)
     options = ["--json", "--level", "passive", "--interval", "0.5"]
-    with node.start("run", *options, "--", *TRAIN, tmp_path, "resume", stdout=subprocess.PIPE) as run:
+    with node.start(
+        "run", *options, "--", *TORCHRUN, TRAIN, tmp_path, "resume", stdout=subprocess.PIPE
+    ) as run:
         try:
             wait_for(lambda: len(notes(tmp_path, 1)) > 20, 200)
         finally:
@@ -57,7 +56,7 @@ def test_a_fault_on_one_node_restarts_the_job_on_both(node, nvml_library, tmp_pa
     (tmp_path / "other").mkdir()
     runs = [
         each.start(
-            *["run", "--json", "--level", "passive", "--", sys.executable, TRAIN[-1], tmp_path, "resume"],
+            *["run", "--json", "--level", "passive", "--", sys.executable, TRAIN, tmp_path, "resume"],
             env=env,
             stdout=subprocess.PIPE,
         )
@@ -74,16 +73,26 @@ def test_a_fault_on_one_node_restarts_the_job_on_both(node, nvml_library, tmp_pa
     assert [(outcome["status"], len(outcome["attempts"])) for outcome in outcomes] == [(0, 2)] * 2
 
 
-def test_every_rank_learns_of_a_straggler_and_of_a_non_finite_loss(node, tmp_path):
-    command = [sys.executable, TRAIN[-1], tmp_path, "ill"]
+def train_on_two_nodes(folder, mode):
+    command = [sys.executable, TRAIN, folder, mode]
     ranks = [subprocess.Popen(command, env=os.environ | env) for env in two_nodes()]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_every_rank_learns_of_a_straggler_and_of_a_non_finite_loss(node, tmp_path):
+    train_on_two_nodes(tmp_path, "ill")
     found = [["rank 1", "straggler", "gpu"], ["rank 1", "non-finite-loss", "application"]]
     assert notes(tmp_path, 0)[-1] == notes(tmp_path, 1)[-1] == {"step": 30, "ranks": [1], "found": found}
+
+
+def test_a_device_that_miscounts_tells_the_other_nodes_to_start_again_too(node, tmp_path):
+    train_on_two_nodes(tmp_path, "miscounting")
+    sound, faulty = ({check for _, check, _ in notes(tmp_path, rank)[-1]["found"]} for rank in (0, 1))
+    assert (sound, faulty) == ({"non-finite-loss", "peer-fault"}, {"non-finite-loss", "matmul-exact"})
 
 
 def test_a_guard_alone_watches_the_node(node):

@@ -1,12 +1,14 @@
 """Against the real MLflow client, with a store in a folder."""
 
 import json
+import socket
 from pathlib import Path
 
 import pytest
 
 import gpu_health
 from gpu_health.training.tracking import TrackedRun, record
+from tests.fleet.waiting import wait_for
 from tests.gpu_health.rig import pci, xid_line
 
 pytestmark = pytest.mark.slow
@@ -43,3 +45,14 @@ def test_gpu_run_reports_to_the_run_that_the_environment_names(mlflow, node):
 def test_a_run_that_is_gone_only_warns(mlflow, caplog):
     record(gpu_health.Report(), TrackedRun("0" * 32))
     assert "did not reach MLflow" in caplog.text
+
+
+def test_a_silent_server_does_not_hold_the_job_up(mlflow, monkeypatch, caplog):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # so that the sender ends with the server
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        run = TrackedRun("0" * 32, f"http://127.0.0.1:{server.getsockname()[1]}")
+        record(gpu_health.Report(), run, patience_s=0.1)
+        assert "going on" in caplog.text
+        server.accept()[0].close()
+    wait_for(lambda: "did not reach MLflow" in caplog.text)

@@ -13,10 +13,14 @@ import torch
 import torch.distributed as dist
 
 import gpu_health
+from gpu_health.active.bench import Bench
 
 folder, mode = Path(sys.argv[1]), sys.argv[2]
 dist.init_process_group("gloo")
 rank = dist.get_rank()
+bad_loss_at = {("ill", 1): 30, ("miscounting", 1): 0}.get((mode, rank))
+if (mode, rank) == ("miscounting", 1):
+    Bench.multiply = lambda _, left, right, __: left.float() @ right.float() + 1
 torch.manual_seed(0)
 model = torch.nn.Linear(8, 1)
 first = 0
@@ -43,7 +47,7 @@ with gpu_health.Guard() as guard:
             loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
             time.sleep(0.15 if (mode, rank) == ("ill", 1) else 0.01)
         try:
-            stop = guard.step(loss * torch.inf if (mode, rank, step) == ("ill", 1, 30) else loss)
+            stop = guard.step(loss * torch.inf if step == bad_loss_at else loss)
         except gpu_health.NonFiniteLoss as error:
             note(
                 step=step,

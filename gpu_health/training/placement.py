@@ -1,0 +1,27 @@
+"""Chooses the GPUs that a job starts on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpu_health.policy import Policy
+from gpu_health.verdict import Gpu, Report
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    gpus: tuple[str, ...] = ()  # for CUDA_VISIBLE_DEVICES; with none, the job takes what it finds
+    refusal: str | None = None  # why it cannot start
+
+
+def place(offered: Sequence[str], need: int | None, known: Report, policy: Policy) -> Placement:
+    """The first `need` that no fault in `known` bars; with no `need`, all such. Unknown bars nothing."""
+    if not offered and not any(map(policy.bars, known.findings)):
+        return Placement()
+    # By UUID, because indices shift when a GPU falls off the bus.
+    names = [(known.gpu(name) or Gpu()).uuid or name for name in offered]
+    healthy = tuple(name for name in names if not policy.faults(known, name))
+    if len(healthy) >= (need or 1):
+        return Placement(healthy[:need])
+    ours = [fault for name in names for fault in policy.faults(known, name)] if names else known.findings
+    why = next((f": {finding}" for finding in ours if policy.bars(finding)), "")
+    return Placement(refusal=f"the job needs {need or 1} healthy GPUs, and {len(healthy)} are left{why}")
