@@ -12,11 +12,13 @@ import httpx
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from liveness.progress import read_kv_tokens
 from loadtests.calibration.sweep import CalibrationError
 
 # Ordinary tokens in any model's vocabulary: special ones sit at its ends.
 TOKEN_IDS = range(1000, 20000)
 DEFAULT_MAX_MODEL_LEN = 4096
+RUNNING_GAUGES = ("vllm:num_requests_running", "sglang:num_running_reqs")
 
 
 class _Model(msgspec.Struct):
@@ -144,23 +146,13 @@ async def _served_model(http: httpx.AsyncClient, name: str | None) -> _Model:
 
 async def _gauges(http: httpx.AsyncClient) -> tuple[int | None, int]:
     """The room in the KV cache, and the requests that are running. Calibration can do without either."""
-    kv_tokens, running = 0, 0
-    with suppress(httpx.HTTPError, ValueError, KeyError, OverflowError):
-        page = (await http.get("/metrics", follow_redirects=True)).raise_for_status().text
-        for sample in (s for family in text_string_to_metric_families(page) for s in family.samples):
-            if sample.name in ("vllm:num_requests_running", "sglang:num_running_reqs"):
-                running += int(sample.value)
-            elif sample.name == "sglang:max_total_num_tokens":
-                kv_tokens = int(sample.value)
-            elif sample.name == "vllm:cache_config_info":
-                labels = sample.labels
-                stated = labels.get("kv_cache_size_tokens", "")
-                kv_tokens += (
-                    int(stated)
-                    if stated.isdigit()
-                    else int(labels["block_size"]) * int(labels["num_gpu_blocks"])
-                )
-    return kv_tokens or None, running
+    kv_tokens, running = None, 0
+    with suppress(httpx.HTTPError, ValueError, OverflowError):
+        page = (await http.get("/metrics", follow_redirects=True)).raise_for_status()
+        kv_tokens = read_kv_tokens(page.content)
+        samples = (each for family in text_string_to_metric_families(page.text) for each in family.samples)
+        running = sum(int(sample.value) for sample in samples if sample.name in RUNNING_GAUGES)
+    return kv_tokens, running
 
 
 def _decode(text: str) -> _Event:
