@@ -1,4 +1,4 @@
-"""The gateway as a process: its ports, its signals and its reloads."""
+"""The gateway as a process: its ports and its signals."""
 
 import asyncio
 import contextlib
@@ -11,19 +11,16 @@ from pathlib import Path
 import uvloop
 
 from fleet.file_limit import raise_file_limit
-from fleet.provider import ProviderError
 from tidegate.admin.server import serving_admin
-from tidegate.config.file import ConfigError
 from tidegate.config.schema import Address, Config
 from tidegate.logs import log, logging_to_stderr
 from tidegate.ports import bind
+from tidegate.reloads import follow_file
 from tidegate.service import Service
 from tidegate.traces import tracing
 from tidegate.workers.seat import WorkerSeat
 
 STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)
-
-_WATCH_FILE_EVERY_S = 1.0
 
 
 def serve(config: Config, path: Path | None = None, read: Callable[[], Config] | None = None) -> None:
@@ -102,47 +99,3 @@ async def _first_of(*waits: Coroutine[None, None, object]) -> object:
     for task in pending:
         task.cancel()
     return done.pop().result()
-
-
-async def follow_file(
-    service: Service,
-    path: Path,
-    read: Callable[[], Config],
-    hung_up: asyncio.Event,
-    on_reload: Callable[[Config], None] = lambda _: None,
-) -> None:
-    """A change counts once the file has stood still for a look, so that half of a save is not taken."""
-    taken = seen = await asyncio.to_thread(_content, path)
-    if not await asyncio.to_thread(_still_gives, read, service.config):
-        taken = None  # it changed while the gateway was starting
-    while True:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(hung_up.wait(), _WATCH_FILE_EVERY_S)
-        before, seen = seen, await asyncio.to_thread(_content, path)
-        if hung_up.is_set() or before == seen != taken:
-            hung_up.clear()
-            taken = seen
-            try:
-                await service.configure(await asyncio.to_thread(read))
-            except Exception as error:  # whatever the file holds, it must not end the gateway
-                if not isinstance(error, ConfigError | ProviderError | ValueError):
-                    log.exception("a reload failed")
-                reason = f"the new config was refused, and the old one stays: {error}"
-                service.journal.record("alert", reason, alert="config_refused")
-            else:
-                service.journal.record("config", "the config was reloaded")
-                on_reload(service.config)
-
-
-def _still_gives(read: Callable[[], Config], config: Config) -> bool:
-    try:
-        return read() == config
-    except Exception:  # the reload that follows says why
-        return False
-
-
-def _content(path: Path) -> bytes | None:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return None

@@ -12,7 +12,7 @@ from tests.fleet.waiting import until
 from tests.gateway.rig import chat
 from tests.tidegate.whole_gateway import whole_gateway
 from tidegate.config.file import ConfigError, make_config
-from tidegate.process import follow_file
+from tidegate.reloads import follow_file
 
 
 async def test_replicas_models_and_tenants_change_under_traffic_with_no_request_dropped(tmp_path):

@@ -19,6 +19,7 @@ from tidegate.admin.metrics import Metrics
 from tidegate.config.file import ConfigError
 from tidegate.config.schema import Config
 from tidegate.logs import log, logging_to_stderr
+from tidegate.reloads import follow_file
 from tidegate.service import Service
 from tidegate.team.archive import worker_dir
 from tidegate.workers.orders import Alive, CannotStart, Replaced, Signalled
@@ -61,19 +62,19 @@ class _Worker:
             service = run.service
             asyncio.get_running_loop().add_reader(self._supervisor.fileno(), self._take_order, service)
             service.keep_running(self._keep_reporting())
-            if not self._first:
+            if self._first:
+                self._lead(run)
+            else:
                 Metrics(service)  # which answers the first worker's calls
                 service.keep_running(self._keep_configuring(service))
-            elif post.path and post.read:
-                service.keep_running(
-                    process.follow_file(service, post.path, post.read, self._hung_up, self._tell)
-                )
-            if self._first:
-                workers = len(post.seat.addresses)
-                log.info(
-                    "serving on %s with %d workers, and the console on %s", run.url, workers, run.admin_url
-                )
             await process.until_stopped(run, self._stops, lambda: self._drain(service))
+
+    def _lead(self, run: process.Running) -> None:
+        post, service = self._post, run.service
+        if post.path and post.read:
+            service.keep_running(follow_file(service, post.path, post.read, self._hung_up, self._tell))
+        workers = len(post.seat.addresses)
+        log.info("serving on %s, with the console on %s and %d workers", run.url, run.admin_url, workers)
 
     async def _drain(self, service: Service) -> None:
         await service.drain()
