@@ -1,16 +1,16 @@
-"""Writes each model's demand, and each tenant's usage, to the state file."""
+"""Each model's demand, and each tenant's usage, over time in the state file."""
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from autoscaler.driver import Autoscaler
-from fleet.replica import State
 from fleet.store import Store
 from gateway.tenants import Tenants
 from tidegate.served_model import ServedModel
 
 DEMAND, USAGE = "demand", "usage"
+DEMAND_COLUMNS = ("time_s", "requests_per_s", "units_per_s")
 USAGE_FIELDS = ("requests", "input_tokens", "output_tokens", "units")
 
 _DEMAND_EVERY_S = 10.0
@@ -57,20 +57,20 @@ class History:
         for name, served in self._models.items():
             if served.provider is None:
                 continue
-            pool = served.pool
-            demand = pool.demand + pool.demand_elsewhere
+            demand = served.pool.demand + served.pool.demand_elsewhere
             self._arrivals[served] = demand.arrived, demand.arrived_units
             arrived, units = before.get(served, (0, 0.0))
-            scaling = self._autoscaler.status(name)
-            values = {
+            units_per_replica_s = self._autoscaler.status(name).units_per_replica_s
+            rates = {
                 "requests_per_s": max(0, demand.arrived - arrived) / elapsed_s,
-                "units_per_s": max(0.0, demand.arrived_units - units)
-                / elapsed_s
-                / scaling.units_per_replica_s,
-                "ready": len(pool.in_state(State.READY)),
-                "replicas": len(pool.replicas),
-                "desired": pool.desired,
+                "units_per_s": max(0.0, demand.arrived_units - units) / elapsed_s / units_per_replica_s,
             }
-            if (forecast := scaling.forecast) is not None:
-                values["forecast"] = forecast
-            self._store.add(DEMAND, name, "", time.time() - elapsed_s, values)
+            self._store.add(DEMAND, name, "", time.time() - elapsed_s, rates)
+
+
+async def read_demand(
+    store: Store, model: str, since: float, until: float | None = None
+) -> Iterator[tuple[float, float, float]]:
+    """Rows of DEMAND_COLUMNS. They are made as they are taken, so a month of them can go to a thread."""
+    samples = await store.read(DEMAND, model, since, until)
+    return ((round(s.time, 1), s.values["requests_per_s"], s.values["units_per_s"]) for s in samples)

@@ -9,6 +9,7 @@ from fleet.provider import ProviderError
 from fleet.replica import AfterDrain, Replica, State
 from liveness.watch import Liveness
 from tidegate.admin.forwarding import at_leader
+from tidegate.admin.parameters import models_named
 from tidegate.served_model import ServedModel
 from tidegate.service import Service
 
@@ -98,22 +99,16 @@ class Actions:
 
     def _set_paused(self, which: WhichModel | None, paused: bool) -> Done:
         action, result = ("pause", "are paused") if paused else ("resume", "have resumed")
-        models = self._models(which.model if which else None)
+        models = models_named(self._service, which.model if which else None)
         for served in models:
             served.pause(paused)
             self._done(action, f"scaling and restarts {result}", served.name)
         return Done(result=f"scaling and restarts {result} for {', '.join(served.name for served in models)}")
 
-    def _models(self, name: str | None) -> list[ServedModel]:
-        models = self._service.models
-        if name is not None and name not in models:
-            raise HTTPException(404, f"There is no model {name!r}. The models are: {', '.join(models)}.")
-        return [models[name]] if name else list(models.values())
-
     def _replica(self, which: WhichReplica) -> tuple[ServedModel, Liveness, Replica]:
         found = [
             (served, served.liveness, replica)
-            for served in self._models(which.model)
+            for served in models_named(self._service, which.model)
             for replica in served.pool.replicas.values()
             if served.liveness and which.replica in (replica.id, replica.url)
         ]

@@ -1,7 +1,6 @@
 """The admin port's routes."""
 
 import asyncio
-from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -12,6 +11,7 @@ from tidegate.admin.guard import require_operator
 from tidegate.admin.metrics import Metrics, render
 from tidegate.admin.records import Records
 from tidegate.admin.reports import Reports
+from tidegate.admin.responses import json_response
 from tidegate.admin.status import VERSION, status
 from tidegate.admin.what_if import WhatIf
 from tidegate.service import Service
@@ -27,14 +27,14 @@ def make_app(service: Service) -> FastAPI:
 
     api = APIRouter(prefix="/api", dependencies=[Depends(operator)])
 
-    @api.get("/status", name="status", response_model=None)
-    async def get_status() -> dict[str, Any]:
+    @api.get("/status", name="status")
+    async def get_status() -> Response:
         """Each model, and each of its replicas with its state and the reason for it.
 
         It answers `{models: {NAME: {desired, queued, replicas: [...]}}, gpus, gateways, problems}`. A replica
         has `id`, `url`, `state`, `reason`, `inflight`, `units` and `restarts`, among others.
         """
-        return status(service)
+        return json_response(status(service))
 
     @app.get("/metrics", name="metrics")
     async def get_metrics() -> Response:

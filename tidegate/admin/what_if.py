@@ -7,12 +7,13 @@ import time
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, HTTPException, Response
 from pydantic import BaseModel, Field, ValidationError
 
 from autoscaler.settings import ScaleSettings
-from tidegate.admin.records import epoch_of
-from tidegate.history import DEMAND
+from tidegate.admin.parameters import epoch_of
+from tidegate.admin.responses import json_response
+from tidegate.history import read_demand
 from tidegate.service import Service
 
 _PAGE_S = 6 * 3600  # of rows at a time, so that the event loop never handles many at once
@@ -33,10 +34,10 @@ class WhatIf:
 
     def router(self) -> APIRouter:
         router = APIRouter()
-        router.add_api_route("/replay", self.replay, methods=["POST"], response_model=None)
+        router.add_api_route("/replay", self.replay, methods=["POST"])
         return router
 
-    async def replay(self, question: Question) -> Any:
+    async def replay(self, question: Question) -> Response:
         """Simulates the recorded demand under the `current` and the `changed` scaling settings.
 
         It answers with a `summary` and a `timeline` under each of those two names, and changes nothing.
@@ -58,20 +59,17 @@ class WhatIf:
             "cold_start_s": self._service.autoscaler.status(served.name).startup_s,
         }
         async with self._replaying:
-            pages = await self._demand(served.name, epoch_of(question.since) or 0.0)
+            pages = await self._demand(served.name, epoch_of(question.since))
             answer = await _in_worker(b"\n".join([msgspec.json.encode(job), *pages]))
         if "error" in answer:
             raise HTTPException(409, f"The recorded demand cannot be replayed yet: {answer['error']}.")
-        return answer
+        return json_response(answer)
 
     async def _demand(self, model: str, since: float) -> list[bytes]:
         now, pages = time.time(), []
         for start in range(int(max(since, now - _LONGEST_S)), int(now), _PAGE_S):
-            samples = await self._service.store.read(DEMAND, model, start, start + _PAGE_S)
-            rows = [
-                (each.time, each.values["requests_per_s"], each.values["units_per_s"]) for each in samples
-            ]
-            pages.append(msgspec.json.encode(rows))
+            rows = await read_demand(self._service.store, model, start, start + _PAGE_S)
+            pages.append(msgspec.json.encode(list(rows)))
         return pages
 
 

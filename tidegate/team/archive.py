@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 
 from fleet.journal import Event, Journal
-from fleet.store import Store
-from fleet.store.database import Sample
+from fleet.store import Sample, Store
 from tidegate.config.schema import Config
 from tidegate.history import USAGE
 from tidegate.team.team import Team
@@ -45,7 +44,7 @@ class Archive:
             await asyncio.to_thread(store.close)
 
     async def events(
-        self, since: float | None, model: str | None, replica: str | None, kind: str | None, limit: int
+        self, since: float, model: str | None, replica: str | None, kind: str | None, limit: int
     ) -> list[Event]:
         query = [since, model, replica, kind, limit]
         events = await self._own_events(query)
@@ -53,7 +52,7 @@ class Archive:
             events += msgspec.convert(theirs, list[Event])
         return sorted(events, key=lambda event: event.time)[-limit:]
 
-    async def usage(self, since: float | None) -> Usage:
+    async def usage(self, since: float) -> Usage:
         totals: Usage = defaultdict(Counter)
         for rows in (await self._own_usage(since), *await self._ask_others("usage", since)):
             for tenant, model, used in rows:
@@ -66,7 +65,7 @@ class Archive:
             return [replace(e, evidence={"gateway": self._team.seat.name, **e.evidence}) for e in events]
         return events
 
-    async def _own_usage(self, since: float | None) -> list[tuple[str, str, dict[str, int]]]:
+    async def _own_usage(self, since: float) -> list[tuple[str, str, dict[str, int]]]:
         self._write_usage()
         totals: Usage = defaultdict(Counter)
 

@@ -31,6 +31,14 @@ async def test_a_lower_max_is_cheaper_and_later_and_nothing_is_applied(gateway):
     assert gateway.service.models["sim"].settings.scale.max == 8
 
 
+async def test_the_recorded_demand_is_exported_as_a_trace(gateway):
+    now = round(time.time())
+    gateway.service.store.add(DEMAND, "sim", "", now, {"requests_per_s": 10, "units_per_s": 1.5})
+    exported = await call("GET", f"{gateway.admin_url}/api/demand?since=1h")
+    assert exported.text.splitlines()[0] == "time_s,requests_per_s,units_per_s"
+    assert f"{now}.0,10,1.5" in exported.text
+
+
 async def test_wrong_settings_and_missing_demand_are_explained(gateway):
     for scale, status, words in (
         ({"min": 9}, 400, "min (9) is above max (8)"),

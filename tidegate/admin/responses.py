@@ -1,0 +1,26 @@
+"""The bodies that the admin API answers with."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from fastapi import Response
+
+
+def json_response(document: object) -> Response:
+    """FastAPI's own encoder would hold the event loop a hundred times as long."""
+    return Response(msgspec.json.encode(document, enc_hook=str), media_type="application/json")
+
+
+def csv_response(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Response:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(header)
+    writer.writerows([_as_text(cell) for cell in row] for row in rows)
+    return Response(text.getvalue(), media_type="text/csv")
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
