@@ -19,6 +19,7 @@ from liveness.verdict import Cause
 from tidegate.history import USAGE_FIELDS
 from tidegate.service import Service
 from tidegate.slo.figures import Figures
+from tidegate.slo.incidents import restart_cause
 from tidegate.workers.metrics import Merger
 
 Rows = Iterable[tuple[tuple[str, ...], float]]
@@ -72,8 +73,8 @@ class Metrics:
         ]
 
     def _count(self, event: Event) -> None:
-        if event.kind in (State.RESTARTING, State.QUARANTINED) and "cause" in event.evidence:
-            self._restarts[event.model or "", str(event.evidence["cause"])] += 1
+        if cause := restart_cause(event):
+            self._restarts[event.model or "", cause] += 1
         elif event.kind == "alert":
             self._alerts[event.model or "", str(event.evidence.get("alert", "other"))] += 1
 

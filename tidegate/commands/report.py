@@ -8,6 +8,7 @@ import click
 
 from tidegate.json_output import echo_json, json_option
 from tidegate.remote import Admin, admin_option
+from tidegate.slo.spans import span
 from tidegate.terminal import printable
 
 _STORIES_SHOWN = 10
@@ -31,7 +32,7 @@ def command(since: str, model: str | None, admin: Admin, as_json: bool) -> None:
         echo_json(report)
         return
     for name, figures in report["models"].items():
-        watched = f"watched for {_span(figures['watched_s'])} of the last {printable(since)}"
+        watched = f"watched for {span(figures['watched_s'])} of the last {printable(since)}"
         click.echo(f"{click.style(printable(name), bold=True)}  {watched}")
         for label, value in _lines(figures).items():
             click.echo(f"  {label:<19}{value}")
@@ -71,11 +72,4 @@ def _percent(share: float | None) -> str:
 def _durations(seen: dict[str, float] | None) -> str:
     if seen is None:
         return "nothing to measure"
-    return f"{_span(seen['mean_s'])} on average and {_span(seen['worst_s'])} at worst, of {seen['count']}"
-
-
-def _span(seconds: float) -> str:
-    size_s, unit = next(
-        (each for each in ((86400, "d"), (3600, "h"), (60, "min")) if seconds >= 2 * each[0]), (1, "s")
-    )
-    return f"{seconds / size_s:.1f} {unit}"
+    return f"{span(seen['mean_s'])} on average and {span(seen['worst_s'])} at worst, of {seen['count']}"

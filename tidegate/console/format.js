@@ -29,7 +29,7 @@ export function span(seconds) {
     [3600, "h"],
     [60, "min"],
   ].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
-  return `${number(seconds / size, seconds < 10 ? 1 : 0)} ${unit}`;
+  return `${number(seconds / size, seconds / size < 10 ? 1 : 0)} ${unit}`;
 }
 
 /** With the date, unless it is today. */

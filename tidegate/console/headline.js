@@ -3,7 +3,7 @@
 import { byId, h, prose, show } from "./dom.js";
 import { clock, count, sentence } from "./format.js";
 import { gpuTroubles } from "./gpus.js";
-import { condition } from "./model.js";
+import { condition, inTrouble } from "./model.js";
 
 const RECENT_ALERT_S = 900;
 const MOST_TROUBLES = 5;
@@ -43,30 +43,31 @@ function troubles(status, open, figures) {
   const failing = Object.entries(figures).filter(
     ([, f]) => f.availability !== null && f.availability < f.objective,
   );
-  const out = (tone, texts) => texts.map((text) => ({ tone, text }));
+  const warnings = [
+    ...open.map((story) => `${story.what}, and is out of service`),
+    ...untold(models, open).map(({ id, state }) => `${id} is ${state}`),
+    ...failing.map(
+      ([name, f]) => `${name} is under its objective: ${count(f.failed, "request")} failed in this time`,
+    ),
+    ...gpuTroubles(status.gpus),
+    ...problems,
+    ...paused.map((name) => `Scaling and restarts are paused for ${name}`),
+    ...(status.draining ? ["This gateway is shutting down"] : []),
+  ];
   return [
-    ...out(
-      "bad",
-      stopped.map((name) => `${name} has no replica that is ready`),
-    ),
-    ...out(
-      "warn",
-      open.map((story) => `${story.what}, and is out of service`),
-    ),
-    ...out(
-      "warn",
-      failing.map(
-        ([name, f]) => `${name} is under its objective: ${count(f.failed, "request")} failed in this time`,
-      ),
-    ),
-    ...out("warn", [...gpuTroubles(status.gpus), ...problems]),
-    ...out(
-      "warn",
-      paused.map((name) => `Scaling and restarts are paused for ${name}`),
-    ),
-    ...out("warn", status.draining ? ["This gateway is shutting down"] : []),
+    ...stopped.map((name) => ({ tone: "bad", text: `${name} has no replica that is ready` })),
+    ...warnings.map((text) => ({ tone: "warn", text })),
   ];
 }
+
+/** A gateway that came after a replica's trouble began has no story of it. */
+const untold = (models, open) =>
+  models.flatMap(([name, model]) =>
+    model.replicas.filter(
+      (replica) =>
+        inTrouble(replica) && !open.some((story) => story.model === name && story.replica === replica.id),
+    ),
+  );
 
 function allWell({ models }) {
   const ready = Object.values(models).flatMap((model) =>

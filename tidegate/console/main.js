@@ -2,7 +2,7 @@
 
 import { handleActions } from "./actions.js";
 import { get, hasToken, keepToken, NeedsToken } from "./api.js";
-import { drawCharts } from "./charts.js";
+import { drawCharts } from "./model-charts.js";
 import { byId } from "./dom.js";
 import { clock } from "./format.js";
 import { showGpus } from "./gpus.js";

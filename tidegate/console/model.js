@@ -8,9 +8,11 @@ const ATTENTION = ["bad", "warn", "busy", "quiet", "good"];
 
 const readyCount = (model) => model.replicas.filter(({ state }) => state === "ready").length;
 
+export const inTrouble = ({ state }) => state === "suspect" || tone(state) === "bad";
+
 export function condition(model) {
   if (!readyCount(model) && model.desired > 0) return "bad";
-  return model.replicas.some(({ state }) => state === "suspect" || tone(state) === "bad") ? "warn" : "good";
+  return model.replicas.some(inTrouble) ? "warn" : "good";
 }
 
 export function showModels(models, chosen) {

@@ -5,11 +5,10 @@ import { clock, count, number, sentence, tone } from "./format.js";
 
 const MOST_NEWS = 30;
 // A replica's own changes are told in its incident, or follow from a scaling step or an operator's action.
-const OF_A_REPLICA = new Set(
-  "starting ready suspect restarting draining asleep quarantined down removed moved would_kill autopsy".split(
-    " ",
-  ),
-);
+const OF_A_REPLICA = new Set([
+  ...["starting", "ready", "suspect", "restarting", "draining", "asleep", "quarantined", "down"],
+  ...["removed", "moved", "would_kill", "autopsy"],
+]);
 const OUTCOMES = { open: "bad", recovered: "good" };
 
 export function showTimeline(stories, events, severalModels) {

@@ -1,5 +1,7 @@
 """Gathers the journal's events into incidents: one replica's trouble, from its first sign to its end."""
 
+import math
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,13 +11,14 @@ from fleet.replica import State
 from liveness.verdict import Cause
 
 Outcome = Literal["open", "recovered", "drained", "removed", "unknown"]
+KILLS = (State.RESTARTING, State.QUARANTINED)
 
 _KEPT_INCIDENTS = 500
 _KEPT_EVENTS = 60  # of one incident: a replica that never starts would add them for ever
-_KILLS = (State.RESTARTING, State.QUARANTINED)
-_TROUBLES = (State.SUSPECT, State.DOWN, "would_kill", *_KILLS)
+_TROUBLES = (State.SUSPECT, State.DOWN, "would_kill", *KILLS)
 _ENDINGS: dict[str, Outcome] = {State.READY: "recovered", State.DRAINING: "drained", "removed": "removed"}
 _REPLACED_WITHIN_S = 600.0
+_JUDGED_WITHIN_S = 2.0  # another gateway may move answers before the judge has seen why
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +40,7 @@ class Incident:
     def add(self, event: Event) -> None:
         if len(self.events) >= _KEPT_EVENTS:
             del self.events[_KEPT_EVENTS // 2]
-        self.events.append(event)
+        insort(self.events, event, key=lambda each: each.time)  # other gateways' events come a little late
         self.confirmed |= event.kind in _TROUBLES and event.kind != State.SUSPECT
         if event.kind == "moved":
             self.answers_moved += int(number(event, "answers"))
@@ -48,7 +51,13 @@ class Chronicle:
         self._ended: deque[Incident] = deque(maxlen=_KEPT_INCIDENTS)
         self._open: dict[tuple[str, str], Incident] = {}
         self._drains: dict[tuple[str, str], list[Event]] = {}  # which may turn out to begin an incident
+        self._early_moves: deque[Event] = deque(maxlen=_KEPT_EVENTS)  # and so may these
         self._awaiting_successor: list[Incident] = []
+
+    @property
+    def unfinished(self) -> dict[tuple[str, str], Incident]:
+        """By the model and the replica whose next change of state may end each."""
+        return dict(self._open)
 
     def since(self, time: float) -> list[Incident]:
         """Those that were open at any moment from then on, newest first."""
@@ -58,7 +67,7 @@ class Chronicle:
 
     def read(self, event: Event) -> Incident | None:
         """Returns the incident that this event ends."""
-        self._stop_awaiting(before=event.time - _REPLACED_WITHIN_S)
+        self.stop_awaiting(event.time)
         if event.model is None or event.replica is None:
             return None
         who = event.model, event.replica
@@ -69,7 +78,7 @@ class Chronicle:
         if (outcome := _ENDINGS.get(event.kind)) is None:
             return None
         del self._open[who]
-        if outcome == "removed" and any(each.kind in _KILLS for each in incident.events):
+        if outcome == "removed" and any(each.kind in KILLS for each in incident.events):
             self._awaiting_successor.append(incident)  # a pod comes back under another name
             return None
         return self._end(incident, outcome, event.time)
@@ -80,16 +89,26 @@ class Chronicle:
             self._end(incident, "unknown", incident.events[-1].time)
         self._open.clear()
         self._drains.clear()
-        self._stop_awaiting(before=float("inf"))
+        self.stop_awaiting(math.inf)
+
+    def stop_awaiting(self, now: float) -> None:
+        """Ends the incidents of removed replicas whose place nothing has taken."""
+        waiting = self._awaiting_successor
+        while waiting and waiting[0].events[-1].time < now - _REPLACED_WITHIN_S:
+            incident = waiting.pop(0)
+            self._end(incident, "removed", incident.events[-1].time)
 
     def _begin(self, who: tuple[str, str], event: Event) -> Incident | None:
         earlier = self._drains.pop(who, [])
         if event.kind == State.DRAINING or (earlier and event.kind in ("moved", "operator")):
             self._drains[who] = [*earlier[: _KEPT_EVENTS // 2], event]
+        elif event.kind == "moved":
+            self._early_moves.append(event)
         if event.kind not in _TROUBLES or event.evidence.get("cause") == Cause.OPERATOR:
             return None
         if event.evidence.get("cause") not in (Cause.SLOW, Cause.GPU):
             earlier = []  # it was drained for another reason, perhaps days ago
+        earlier += self._take_early_moves(who, since=event.time - _JUDGED_WITHIN_S)
         silent_s = number(event, "silent_s")
         began_at = min([event.time - silent_s, *(each.time for each in earlier)])
         hung = silent_s > 0 and event.evidence.get("cause") == Cause.HANG
@@ -97,6 +116,14 @@ class Chronicle:
         for each in earlier:
             incident.add(each)
         return incident
+
+    def _take_early_moves(self, who: tuple[str, str], since: float) -> list[Event]:
+        moves = [
+            each for each in self._early_moves if (each.model, each.replica) == who and each.time >= since
+        ]
+        for each in moves:
+            self._early_moves.remove(each)
+        return moves
 
     def _succeed(self, who: tuple[str, str], event: Event) -> Incident | None:
         """A successor's first event names the replica whose place it takes."""
@@ -107,15 +134,15 @@ class Chronicle:
                 return incident
         return None
 
-    def _stop_awaiting(self, before: float) -> None:
-        while self._awaiting_successor and self._awaiting_successor[0].events[-1].time < before:
-            incident = self._awaiting_successor.pop(0)
-            self._end(incident, "removed", incident.events[-1].time)
-
     def _end(self, incident: Incident, outcome: Outcome, time: float) -> Incident:
         incident.outcome, incident.ended_at = outcome, time
         self._ended.append(incident)
         return incident
+
+
+def restart_cause(event: Event) -> str | None:
+    """None unless the event is a kill."""
+    return str(event.evidence["cause"]) if event.kind in KILLS and "cause" in event.evidence else None
 
 
 def number(event: Event, name: str) -> float:

@@ -12,13 +12,14 @@ from fleet.store import Store
 from tidegate.served_model import ServedModel
 from tidegate.slo import readings
 from tidegate.slo.figures import Figures, figures, incident_totals, restart_totals
-from tidegate.slo.incidents import Chronicle
+from tidegate.slo.incidents import Chronicle, restart_cause
 from tidegate.slo.ledger import Ledger
 from tidegate.slo.period import Period, Totals, combine
 
 _TICK_S = 2.0
 _ROLL_UP_EVERY_S = 3600.0
 _EVENTS_RECALLED = 10_000
+_NEWS_WITHIN_S = 2.0
 
 
 @dataclass(slots=True)
@@ -55,6 +56,17 @@ class Recorder:
             for account in self._accounts.values():
                 account.ledger.write_minute()
 
+    def read(self, event: Event) -> None:
+        incident = self.chronicle.read(event)
+        if event.model is None or event.model not in self._models:
+            return
+        news = [incident_totals(incident)] if incident else []
+        if cause := restart_cause(event):
+            news.append(restart_totals(cause))
+        if news:
+            account = self._account(event.model)
+            account.news = combine((account.news, *news))
+
     async def periods(self, model: str, since: float) -> list[Period]:
         return await self._account(model).ledger.periods(since, time.time())
 
@@ -85,12 +97,24 @@ class Recorder:
             await asyncio.sleep(_TICK_S)
 
     def _tick(self) -> None:
+        self._end_unheard_incidents(time.time())
         for name in self._accounts.keys() - self._models.keys():
             self._accounts.pop(name).ledger.write_minute()
         for name in self._models:
             account, now = self._account(name), time.time()
             account.ledger.add(Period(account.read_at, self._unread(account, now)))
             account.read_at, account.counters, account.news = now, _counters(account.served), {}
+
+    def _end_unheard_incidents(self, now: float) -> None:
+        """The event that ends one can be lost between gateways, and a model that is taken away has none."""
+        self.chronicle.stop_awaiting(now)
+        for (model, name), incident in self.chronicle.unfinished.items():
+            if (served := self._models.get(model)) is None:
+                self.read(Event(now, "removed", "its model has left the config", model, name))
+            elif (replica := served.pool.replicas.get(name)) and replica.state is State.READY:
+                ready_at = now - (time.monotonic() - replica.since)
+                if incident.events[0].time < ready_at < now - _NEWS_WITHIN_S:
+                    self.read(Event(ready_at, State.READY, replica.reason, model, name))
 
     def _account(self, model: str) -> _Account:
         account, served = self._accounts.get(model), self._models[model]
@@ -109,17 +133,6 @@ class Recorder:
         totals = readings.levels(served, scale, gpus_each, max(0.0, now - account.read_at))
         totals |= {key: value - before.get(key, 0) for key, value in _counters(served).items()}
         return {key: round(value, 4) for key, value in (totals | account.news).items() if value}
-
-    def read(self, event: Event) -> None:
-        incident = self.chronicle.read(event)
-        if event.model is None or event.model not in self._models:
-            return
-        news = [incident_totals(incident)] if incident else []
-        if event.kind in (State.RESTARTING, State.QUARANTINED) and "cause" in event.evidence:
-            news.append(restart_totals(str(event.evidence["cause"])))
-        if news:
-            account = self._account(event.model)
-            account.news = combine((account.news, *news))
 
 
 def _counters(served: ServedModel) -> Totals:

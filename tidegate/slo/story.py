@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from fleet.journal import Event
 from fleet.replica import State
 from liveness.verdict import Cause
-from tidegate.slo.incidents import Incident, Outcome, number
+from tidegate.slo.incidents import KILLS, Incident, Outcome, number
+from tidegate.slo.spans import span
 
 _WHAT: dict[object, str] = {
     Cause.HANG: "hung",
@@ -60,8 +61,9 @@ class Story:
 
 def tell(incident: Incident) -> Story:
     causes = [event for event in incident.events if event.evidence.get("cause") in _WHAT]
-    verdicts = [event for event in causes if event.kind in (State.RESTARTING, State.QUARANTINED)]
-    decisive = verdicts[0] if verdicts else incident.events[0]
+    verdicts = [event for event in causes if event.kind in KILLS]
+    findings = [event for event in incident.events if event.kind != "moved"]
+    decisive = (verdicts or findings or incident.events)[0]
     return Story(
         incident.model,
         incident.replica,
@@ -79,14 +81,14 @@ def _what(incident: Incident, decisive: Event) -> str:
     cause = decisive.evidence.get("cause")
     if cause == Cause.HANG and not incident.confirmed:
         return "fell silent"
-    if cause == Cause.EXIT and decisive.kind not in (State.RESTARTING, State.QUARANTINED):
+    if cause == Cause.EXIT and decisive.kind not in KILLS:
         return "stopped answering"  # from outside, a crash looks like a broken network
     return _WHAT.get(cause, "went down")
 
 
 def _done(incident: Incident) -> str:
     first = {event.kind: event for event in reversed(incident.events)}
-    deeds = ["took it out of service" + (f" after {_span(incident.detect_s)}" if incident.detect_s else "")]
+    deeds = ["took it out of service" + (f" after {span(incident.detect_s)}" if incident.detect_s else "")]
     if moved := incident.answers_moved:
         deeds.append(f"moved {_answers(moved)}")
     if State.RESTARTING in first:
@@ -98,7 +100,7 @@ def _done(incident: Incident) -> str:
     listed = deeds[0] if len(deeds) == 1 else f"{', '.join(deeds[:-1])} and {deeds[-1]}"
     if incident.recover_s is None:
         return f"Tidegate {listed}. {_ENDINGS[incident.outcome]}"
-    return f"Tidegate {listed}. It served again {_span(incident.recover_s)} after the first sign."
+    return f"Tidegate {listed}. It served again {span(incident.recover_s)} after the first sign."
 
 
 def _steps(incident: Incident) -> list[Step]:
@@ -118,7 +120,3 @@ def _steps(incident: Incident) -> list[Step]:
 
 def _answers(count: int) -> str:
     return f"{count} {'answer' if count == 1 else 'answers'}"
-
-
-def _span(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

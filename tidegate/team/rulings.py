@@ -47,13 +47,9 @@ class Copier:
             self._pool.copy(replica, State.SUSPECT, "the leader that was restarting it has gone", now)
 
     def _copy_knowledge(self, replica: Replica, ruled: Ruling, judge: Member) -> None:
-        replica.weight, replica.api_blocked, replica.restarts = (
-            ruled.weight,
-            ruled.api_blocked,
-            ruled.restarts,
-        )
+        replica.weight, replica.api_blocked = ruled.weight, ruled.api_blocked
         replica.ready_at = ruled.ready_at and judge.ours(ruled.ready_at)
-        replica.traits = ruled.traits
+        replica.traits, replica.restarts = ruled.traits, ruled.restarts
         if ruled.vouched_at != self._vouched.get(replica, 0.0):
             self._vouched[replica] = ruled.vouched_at
             replica.vouched_at = max(replica.vouched_at, judge.ours(ruled.vouched_at))

@@ -74,16 +74,17 @@ class Team:
     def share(self, served: ServedModel) -> None:
         """Call it before the model has any replica."""
         self._models[served.name] = SharedModel(served, self.roll, self._facts, time.monotonic())
-        served.pool.following = (
-            not self.seat.leading
-        )  # so that the leader journals the replicas that it finds
+        served.pool.following = not self.seat.leading  # so the leader journals the replicas that it finds
 
     def forget(self, served: ServedModel) -> None:
         self._models.pop(served.name, None)
 
     async def run(self) -> None:
         """Until it is cancelled."""
-        await asyncio.gather(self.seat.run(), self._keep_rounds())
+        try:
+            await asyncio.gather(self.seat.run(), self._keep_rounds())
+        finally:
+            self._try_round(False, time.monotonic())  # or the others would never count its last answers
 
     async def close(self) -> None:
         await self.seat.close()
@@ -96,11 +97,14 @@ class Team:
             urgent = self._leading != self.seat.leading or any(m.has_news for m in self._models.values())
             if now >= due or urgent or self._urged:
                 due, self._urged = now + _ROUND_S - _URGENT_ROUND_S / 2, False
-                try:
-                    self._round(urgent, now)
-                except Exception:  # all gateways hear the same news, so all would end together
-                    log.exception("A round among the gateways failed")
+                self._try_round(urgent, now)
             await asyncio.sleep(_URGENT_ROUND_S)
+
+    def _try_round(self, urgent: bool, now: float) -> None:
+        try:
+            self._round(urgent, now)
+        except Exception:  # all gateways hear the same news, so all would end together
+            log.exception("A round among the gateways failed")
 
     def _round(self, urgent: bool, now: float) -> None:
         roll, caught_up = self.roll, self.roll.joined
@@ -109,13 +113,17 @@ class Team:
                 self._journal.record("gateway", f"{name} has gone, and its slots are shared out")
         self._take_roles(caught_up and roll.joined, now)
         models = {name: model.update(now) for name, model in self._models.items()}
-        urgent |= any(model.stirred for model in self._models.values())
-        bulletin = Bulletin(roll.born, roll.next_serial(now), now, roll.acknowledgements())
-        bulletin.leading, bulletin.judging, bulletin.urgent = self._leading, self.judge == roll.name, urgent
-        bulletin.models, bulletin.quotas, bulletin.events = (
-            models,
-            self._share_quotas(now),
-            list(self._events),
+        bulletin = Bulletin(
+            roll.born,
+            roll.next_serial(now),
+            now,
+            roll.acknowledgements(),
+            leading=self._leading,
+            judging=self.judge == roll.name,
+            urgent=urgent or any(model.stirred for model in self._models.values()),
+            models=models,
+            quotas=self._share_quotas(now),
+            events=list(self._events),
         )
         self._events.clear()
         self._mesh.broadcast(bulletin)
@@ -131,13 +139,11 @@ class Team:
                 model.follow(self.roll.members[self.judge], now)
 
     def _share_quotas(self, now: float) -> dict[str, QuotaNews]:
-        quotas = {name: tenant.quota for name, tenant in self._tenants.by_name.items() if tenant.quota}
-        self._quotas = {
-            name: known
-            if (known := self._quotas.get(name)) and known.quota is quota
-            else SharedQuota(quota, now)
-            for name, quota in quotas.items()
-        }
+        before, self._quotas = self._quotas, {}
+        for name, tenant in self._tenants.by_name.items():
+            if quota := tenant.quota:
+                known = before.get(name)
+                self._quotas[name] = known if known and known.quota is quota else SharedQuota(quota, now)
         heard = [member.bulletin.quotas for member in self.roll.members.values()]
         return {
             name: shared.update([each[name] for each in heard if name in each], now)

@@ -1,15 +1,20 @@
 import asyncio
 import contextlib
 import re
+import socket
 import sys
 
 import pytest
 from playwright.async_api import expect
 
+from fleet.replica import State
 from loadtests.engine import SimulatedReplica
+from tests.fleet.waiting import until
 from tests.gpu_health.rig import xid_line
 from tests.tidegate.operating import call, chat
+from tests.tidegate.team.gateways import open_site
 from tests.tidegate.whole_gateway import gateway_for, model_at, whole_gateway
+from tidegate.admin.server import serving_admin
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(300)]
 
@@ -204,6 +209,25 @@ async def test_failed_requests_are_not_called_well_though_every_replica_is_ready
         assert (await chat(gateway, max_tokens=500, ignore_eos=True)).status_code == 504
         await page.goto(gateway.admin_url)
         await expect(page.get_by_label("Summary")).to_contain_text("under its objective: 1 request failed")
+
+
+async def test_a_gateway_that_came_late_shows_the_fleets_trouble_and_traffic_and_can_drain(page, tmp_path):
+    async with open_site(tmp_path, gateways=1) as site:
+        [leader], (dead, alive) = site.gateways, site.replicas
+        dead.close()
+        await site.agree(dead, State.DOWN)
+        late, port = await site.add(), socket.create_server(("127.0.0.1", 0))
+        await until(lambda: late.service.team.leader)
+        await leader.ask("hello")
+        async with serving_admin(late.service, port):
+            await page.goto(f"http://127.0.0.1:{port.getsockname()[1]}")
+            await expect(page.locator("#headline h2")).to_have_text(f"{late.replica(dead).id} is down")
+            await expect(page.locator("#figures")).to_contain_text("0 of 1 failed")
+            await expect(page.get_by_label("Tenants' usage")).to_contain_text("anonymous")
+            await button(page, f"Drain {late.replica(alive).id}").click()
+            await button(page.get_by_role("dialog"), "Drain").click()
+            await expect(page.get_by_label("Timeline")).to_contain_text("is draining")
+            assert leader.replica(alive).state is State.DRAINING
 
 
 async def test_the_api_page_lists_every_route_with_no_outside_file(page, tmp_path):

@@ -85,6 +85,25 @@ def test_a_pods_story_goes_on_with_its_successor_and_not_with_a_new_neighbour():
     assert incident.recover_s == 90
 
 
+def test_a_removed_replicas_story_ends_when_no_successor_has_come_though_nothing_else_happens():
+    chronicle = chronicle_of(SUSPECT, KILL, event(141, "removed"))
+    chronicle.stop_awaiting(now=1000)
+    assert [(incident.outcome, incident.ended_at) for incident in chronicle.since(0)] == [("removed", 141)]
+
+
+def test_answers_that_other_gateways_moved_are_told_in_order_however_the_news_comes():
+    [incident] = chronicle_of(
+        event(1, "moved", answers=50),  # for something else
+        event(9.9, "moved", answers=2),
+        event(10, "down", "it refuses connections", cause="exit"),
+        event(10.2, "restarting"),
+        event(10.1, "moved", answers=3),
+    ).since(0)
+    story = tell(incident)
+    assert (story.why, incident.answers_moved) == ("it refuses connections", 5)
+    assert [step.kind for step in story.steps] == ["moved", "down", "moved", "restarting"]
+
+
 def test_a_gpu_fault_begins_with_its_drain():
     drain = event(10, "draining", "Xid 79"), event(11, "moved", answers=3)
     [incident] = chronicle_of(*drain, event(12, "restarting", "Xid 79", cause="gpu")).since(0)

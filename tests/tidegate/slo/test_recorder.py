@@ -7,7 +7,8 @@ from loadtests.engine import SimulatedReplica
 from loadtests.load.steady import SteadyTraffic
 from tests.fleet.waiting import until
 from tests.tidegate.operating import call, chat, tidegate
-from tests.tidegate.whole_gateway import gateway_for, model_at
+from tests.tidegate.whole_gateway import gateway_for, model_at, whole_gateway
+from tidegate.config.file import make_config
 
 
 @pytest.mark.slow
@@ -50,3 +51,11 @@ async def test_a_hang_and_a_refusal_reach_the_report_and_the_metrics_and_outlive
     assert f"1 of {requests} failed" in text
     assert story["done"] in text
     assert (unknown.status_code, "The models are: sim" in unknown.text) == (404, True)
+
+
+async def test_an_open_incident_ends_when_its_model_is_taken_out_of_the_config(tmp_path):
+    async with whole_gateway(tmp_path) as run, SimulatedReplica() as other:
+        run.servers[0].close()
+        [incident] = await until(lambda: run.service.slos.chronicle.since(0))
+        await run.service.configure(make_config(run.document | {"models": {"other": model_at(other)}}))
+        await until(lambda: incident.outcome == "removed")

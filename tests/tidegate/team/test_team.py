@@ -1,135 +1,22 @@
-"""Whole gateways on real sockets, in one process, with the lead handed out by the test."""
-
 import asyncio
 import random
-import socket
 import sys
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack
 
-import httpx
 import pytest
 
+from fleet.provider import ProviderError
 from fleet.replica import AfterDrain, State
 from gateway.admission.lane import WARM_UP_S
-from loadtests.engine import SimulatedReplica
 from loadtests.engine.faults import Fault
-from loadtests.load.bodies import chat_body, prompt
-from loadtests.load.client import Client
-from loadtests.load.steady import SteadyTraffic
+from loadtests.load.bodies import prompt
 from tests.fleet.waiting import until
-from tidegate.admin.api import make_app
+from tests.tidegate.team.gateways import open_site
 from tidegate.config.file import make_config
-from tidegate.service import Service
 
 
-@dataclass
-class Seat:
-    name: str
-    leading: bool
-    link: socket.socket = field(default_factory=lambda: socket.create_server(("127.0.0.1", 0)))
-    secret, relays, addresses = b"the secret", False, ()
-
-    async def open(self, mesh):
-        self.mesh, self.address = mesh, self.link.getsockname()
-        await mesh.open(self.link)
-        mesh.list(self.others)
-
-    async def run(self):
-        pass
-
-    async def close(self):
-        pass
-
-
-class Gateway:
-    def __init__(self, config, seat):
-        self.seat, self.service = seat, Service(config, seat)
-        self._clients = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self._clients.getsockname()[1]}"
-        self.admin = httpx.AsyncClient(
-            transport=httpx.ASGITransport(make_app(self.service)), base_url="http://localhost"
-        )
-
-    async def open(self):
-        await self.service.open(self._clients)
-        self.pool = self.service.models["sim"].pool
-
-    async def close(self):
-        await self.service.gateway.listener.drain(0)
-        await self.service.close(keep_replicas=False)
-
-    def replica(self, simulated):
-        return self.pool.replicas[simulated.url.removeprefix("http://")]
-
-    def traffic(self, streams):
-        return SteadyTraffic(self.url, "sim", streams, output_tokens=30)
-
-    async def ask(self, text, **more):
-        async with Client(self.url, more.pop("headers", None), patience_s=60) as client:
-            reply = await client.ask(chat_body("sim", text, 4) | more)
-        assert (reply.status, reply.error) == (200, None)
-        return reply.headers["x-tidegate-replica"]
-
-
-class Site:
-    def __init__(self, directory, replicas, settings):
-        self.directory, self.replicas, self.settings = directory, replicas, settings
-        self.gateways, self._count = [], 0
-
-    async def add(self, leading=False, relays=False):
-        self._count += 1
-        seat = Seat(f"gateway-{self._count}", leading)
-        seat.relays = relays
-        seat.others = {each.seat.name: each.seat.address for each in self.gateways}
-        model = {"replicas": {"urls": [replica.url for replica in self.replicas]}, **self.settings}
-        gateway = Gateway(
-            make_config({"models": {"sim": model}, "state_dir": self.directory / seat.name}), seat
-        )
-        await gateway.open()
-        self.gateways.append(gateway)
-        return gateway
-
-    async def remove(self, gateway):
-        self.gateways.remove(gateway)
-        await gateway.close()
-
-    async def heard_from(self, gateway):
-        roll = gateway.service.team.roll
-        serial = roll.serial
-        await until(lambda: roll.heard_by_all() > serial)
-
-    async def agree(self, replica, state):
-        await until(lambda: all(each.replica(replica).state is state for each in self.gateways))
-
-
-@pytest.fixture
-def site(tmp_path):
-    @asynccontextmanager
-    async def site(gateways=3, replicas=2, max_num_seqs=8, **settings):
-        async with AsyncExitStack() as stack:
-            engines = [SimulatedReplica(max_num_seqs=max_num_seqs) for _ in range(replicas)]
-            site = Site(tmp_path, engines, {"max_num_seqs": max_num_seqs, **settings})
-            for engine in engines:
-                await stack.enter_async_context(engine)
-            try:
-                for number in range(gateways):
-                    await site.add(leading=number == 0)
-                for engine in engines:
-                    await site.agree(engine, State.READY)
-                await until(
-                    lambda: all(len(each.service.team.others) == gateways - 1 for each in site.gateways)
-                )
-                yield site
-            finally:
-                for gateway in list(site.gateways):
-                    await site.remove(gateway)
-
-    return site
-
-
-async def test_slots_go_where_the_traffic_is_and_hold_as_gateways_come_and_go(site):
-    async with site() as site:
+async def test_slots_go_where_the_traffic_is_and_hold_as_gateways_come_and_go(tmp_path):
+    async with open_site(tmp_path) as site:
         leader, busy, leaving = site.gateways
         async with busy.traffic(30) as flood:
             await until(lambda: busy.pool.demand.inflight == 14)
@@ -144,8 +31,8 @@ async def test_slots_go_where_the_traffic_is_and_hold_as_gateways_come_and_go(si
 
 
 @pytest.mark.slow
-async def test_gateways_that_outnumber_the_slots_take_turns(site):
-    async with site(replicas=1, max_num_seqs=2) as site:
+async def test_gateways_that_outnumber_the_slots_take_turns(tmp_path):
+    async with open_site(tmp_path, replicas=1, max_num_seqs=2) as site:
         async with AsyncExitStack() as stack:
             traffics = [await stack.enter_async_context(each.traffic(2)) for each in site.gateways]
             await until(lambda: all(traffic.whole > 1 for traffic in traffics))
@@ -154,8 +41,8 @@ async def test_gateways_that_outnumber_the_slots_take_turns(site):
 
 
 @pytest.mark.slow
-async def test_a_request_wider_than_its_gateways_share_waits_for_room_and_gets_it(site):
-    async with site(gateways=2, replicas=1) as site:
+async def test_a_request_wider_than_its_gateways_share_waits_for_room_and_gets_it(tmp_path):
+    async with open_site(tmp_path, gateways=2, replicas=1) as site:
         busy, other = site.gateways
         async with busy.traffic(20):
             await until(lambda: busy.pool.demand.inflight == 7)
@@ -165,8 +52,8 @@ async def test_a_request_wider_than_its_gateways_share_waits_for_room_and_gets_i
             await asking
 
 
-async def test_a_conversation_stays_on_its_replica_whichever_gateway_takes_each_turn(site):
-    async with site(replicas=4) as site:
+async def test_a_conversation_stays_on_its_replica_whichever_gateway_takes_each_turn(tmp_path):
+    async with open_site(tmp_path, replicas=4) as site:
         for replica in site.gateways[0].pool.replicas.values():
             replica.ready_at -= WARM_UP_S
         await site.heard_from(site.gateways[0])
@@ -182,8 +69,8 @@ async def test_a_conversation_stays_on_its_replica_whichever_gateway_takes_each_
         assert len(set(homes[0])) > 2
 
 
-async def test_a_drain_asked_of_a_follower_reaches_all_before_the_replica_counts_as_empty(site):
-    async with site() as site:
+async def test_a_drain_asked_of_a_follower_reaches_all_before_the_replica_counts_as_empty(tmp_path):
+    async with open_site(tmp_path) as site:
         leader, follower, _ = site.gateways
         first, second = site.replicas
         replica = leader.replica(first)
@@ -209,8 +96,8 @@ async def test_a_drain_asked_of_a_follower_reaches_all_before_the_replica_counts
 
 
 @pytest.mark.slow
-async def test_only_one_gateway_probes_and_the_rest_follow_its_verdict_even_with_no_leader(site):
-    async with site(liveness={"suspect_after": 2}) as site:
+async def test_only_one_gateway_probes_and_the_rest_follow_its_verdict_even_with_no_leader(tmp_path):
+    async with open_site(tmp_path, liveness={"suspect_after": 2}) as site:
         leader, *followers = site.gateways
         sick = site.replicas[0]
         leader.seat.leading = False
@@ -222,9 +109,9 @@ async def test_only_one_gateway_probes_and_the_rest_follow_its_verdict_even_with
         assert not any(event.replica for each in followers for event in each.service.journal.recent)
 
 
-async def test_a_request_that_a_follower_holds_starts_a_model_from_nothing(site):
+async def test_a_request_that_a_follower_holds_starts_a_model_from_nothing(tmp_path):
     engine = {"command": [sys.executable, "-m", "loadtests.engine", "--port", "{port}"], "gpus": 0}
-    async with site(gateways=0, replicas=0) as site:
+    async with open_site(tmp_path, gateways=0, replicas=0) as site:
         site.settings |= {"replicas": engine, "scale": {"min": 0, "max": 1}}
         leader, follower = await site.add(leading=True), await site.add(relays=True)
         await until(lambda: leader.pool.leading and follower.service.team.leader)
@@ -233,8 +120,10 @@ async def test_a_request_that_a_follower_holds_starts_a_model_from_nothing(site)
         assert leader.pool.demand.arrived == 0
 
 
-async def test_a_followers_own_suspicion_ends_when_the_leader_sees_life(site):
-    async with site(gateways=2, replicas=1, liveness={"suspect_after": 600, "hang_after": 1200}) as site:
+async def test_a_followers_own_suspicion_ends_when_the_leader_sees_life(tmp_path):
+    async with open_site(
+        tmp_path, gateways=2, replicas=1, liveness={"suspect_after": 600, "hang_after": 1200}
+    ) as site:
         leader, follower = site.gateways
         replica = follower.replica(site.replicas[0])
         follower.service.models["sim"].model.suspect(replica, "a connection broke", replica.last_life + 1)
@@ -244,8 +133,8 @@ async def test_a_followers_own_suspicion_ends_when_the_leader_sees_life(site):
 
 
 @pytest.mark.slow
-async def test_a_followers_long_prompt_is_not_taken_for_a_hang(site):
-    async with site(gateways=2, replicas=1, liveness={"suspect_after": 1.5}) as site:
+async def test_a_followers_long_prompt_is_not_taken_for_a_hang(tmp_path):
+    async with open_site(tmp_path, gateways=2, replicas=1, liveness={"suspect_after": 1.5}) as site:
         leader, follower = site.gateways
         await until(lambda: follower.replica(site.replicas[0]).traits.prefill_tokens_per_s)
         replica, began = leader.replica(site.replicas[0]), asyncio.get_running_loop().time()
@@ -253,3 +142,14 @@ async def test_a_followers_long_prompt_is_not_taken_for_a_hang(site):
         assert asyncio.get_running_loop().time() - began > 3, "the prompt is too short to show anything"
         assert "suspect" not in [event.kind for event in leader.service.journal.recent]
         await until(lambda: not replica.work)
+
+
+async def test_a_model_that_could_not_be_added_is_not_announced_to_the_others(tmp_path):
+    async with open_site(tmp_path, gateways=2) as site:
+        leader, follower = site.gateways
+        broken = {"replicas": {"command": ["no-such-program", "{port}"]}}
+        models = leader.document["models"] | {"broken": broken}
+        with pytest.raises(ProviderError):
+            await leader.service.configure(make_config(leader.document | {"models": models}))
+        await site.heard_from(leader)
+        assert list(follower.service.team.roll.members[leader.seat.name].bulletin.models) == ["sim"]

@@ -3,9 +3,10 @@
 import asyncio
 import json
 import signal
+import sqlite3
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import httpx
 import psutil
@@ -15,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from fleet.providers.command.ports import pick_port
 from loadtests.load.steady import SteadyTraffic
 from tests.fleet.waiting import until
+from tidegate.slo.ledger import MINUTES
 
 ENGINE = [sys.executable, "-m", "loadtests.engine", "--port", "{port}", "--token-rate", "100"]
 
@@ -99,6 +101,13 @@ def host(tmp_path):
     assert "Traceback" not in host.log.read_text(), host.log.read_text()
 
 
+def answered_before(host):
+    """As the first worker's state file has it."""
+    with closing(sqlite3.connect(f"{host.config['state_dir']}/state.db")) as database:
+        rows = database.execute("SELECT * FROM samples WHERE series = ?", [MINUTES])
+        return sum(json.loads(row[-1]).get("answered", 0) for row in rows)
+
+
 def is_running(process):
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -133,6 +142,7 @@ async def test_workers_report_as_one_and_stop_without_losing_an_answer(host):
     await until(lambda: host.process.poll() is not None)
     assert host.process.returncode == 0
     await until(lambda: not any(map(is_running, host.family)))
+    assert answered_before(host) == 72
 
 
 @pytest.mark.slow

@@ -1,0 +1,117 @@
+"""Whole gateways on real sockets, in one process, with the lead handed out by the test."""
+
+import socket
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+
+import httpx
+
+from fleet.replica import State
+from loadtests.engine import SimulatedReplica
+from loadtests.load.bodies import chat_body
+from loadtests.load.client import Client
+from loadtests.load.steady import SteadyTraffic
+from tests.fleet.waiting import until
+from tidegate.admin.api import make_app
+from tidegate.config.file import make_config
+from tidegate.service import Service
+
+
+@dataclass
+class Seat:
+    name: str
+    leading: bool
+    link: socket.socket = field(default_factory=lambda: socket.create_server(("127.0.0.1", 0)))
+    secret, relays, addresses = b"the secret", False, ()
+
+    async def open(self, mesh):
+        self.mesh, self.address = mesh, self.link.getsockname()
+        await mesh.open(self.link)
+        mesh.list(self.others)
+
+    async def run(self):
+        pass
+
+    async def close(self):
+        pass
+
+
+class Gateway:
+    def __init__(self, document, seat):
+        self.document, self.seat, self.service = document, seat, Service(make_config(document), seat)
+        self._clients = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._clients.getsockname()[1]}"
+        self.admin = httpx.AsyncClient(
+            transport=httpx.ASGITransport(make_app(self.service)), base_url="http://localhost"
+        )
+
+    async def open(self):
+        await self.service.open(self._clients)
+        self.pool = self.service.models["sim"].pool
+
+    async def close(self):
+        await self.service.gateway.listener.drain(0)
+        await self.service.close(keep_replicas=False)
+
+    def replica(self, simulated):
+        return self.pool.replicas[simulated.url.removeprefix("http://")]
+
+    async def report(self):
+        return (await self.admin.get("/api/report")).json()
+
+    def traffic(self, streams):
+        return SteadyTraffic(self.url, "sim", streams, output_tokens=30)
+
+    async def ask(self, text, **more):
+        async with Client(self.url, more.pop("headers", None), patience_s=60) as client:
+            reply = await client.ask(chat_body("sim", text, 4) | more)
+        assert (reply.status, reply.error) == (200, None)
+        return reply.headers["x-tidegate-replica"]
+
+
+class Site:
+    def __init__(self, directory, replicas, settings):
+        self.directory, self.replicas, self.settings = directory, replicas, settings
+        self.gateways, self._count = [], 0
+
+    async def add(self, leading=False, relays=False):
+        self._count += 1
+        seat = Seat(f"gateway-{self._count}", leading)
+        seat.relays = relays
+        seat.others = {each.seat.name: each.seat.address for each in self.gateways}
+        model = {"replicas": {"urls": [replica.url for replica in self.replicas]}, **self.settings}
+        gateway = Gateway({"models": {"sim": model}, "state_dir": self.directory / seat.name}, seat)
+        await gateway.open()
+        self.gateways.append(gateway)
+        return gateway
+
+    async def remove(self, gateway):
+        self.gateways.remove(gateway)
+        await gateway.close()
+
+    async def heard_from(self, gateway):
+        roll = gateway.service.team.roll
+        serial = roll.serial
+        await until(lambda: roll.heard_by_all() > serial)
+
+    async def agree(self, replica, state):
+        await until(lambda: all(each.replica(replica).state is state for each in self.gateways))
+
+
+@asynccontextmanager
+async def open_site(directory, gateways=3, replicas=2, max_num_seqs=8, **settings):
+    async with AsyncExitStack() as stack:
+        engines = [SimulatedReplica(max_num_seqs=max_num_seqs) for _ in range(replicas)]
+        site = Site(directory, engines, {"max_num_seqs": max_num_seqs, **settings})
+        for engine in engines:
+            await stack.enter_async_context(engine)
+        try:
+            for number in range(gateways):
+                await site.add(leading=number == 0)
+            for engine in engines:
+                await site.agree(engine, State.READY)
+            await until(lambda: all(len(each.service.team.others) == gateways - 1 for each in site.gateways))
+            yield site
+        finally:
+            for gateway in list(site.gateways):
+                await site.remove(gateway)
