@@ -41,6 +41,8 @@ class Admin:
                 trust_env=False,
                 **options,
             )
+        except UnicodeError:
+            raise click.UsageError("An argument has bytes that are not text.") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             why = type(error).__name__ if isinstance(error, httpx.LocalProtocolError) else error
             message = (
@@ -54,7 +56,9 @@ class Admin:
             raise Unreachable(f"{status}. The log of the gateway, or of a proxy before it, says why.")
         if response.is_error:
             detail = self._document(response).get("detail")
-            raise click.ClickException(printable(str(detail))) if detail else self._wrong_port()
+            if detail in (None, "Not Found"):  # as vLLM answers, being FastAPI too
+                raise self._wrong_port()
+            raise click.ClickException(printable(str(detail)))
         return response
 
     def _document(self, response: httpx.Response) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """`tidegate calibrate`: measure what requests cost on a replica."""
 
 import asyncio
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,6 +24,8 @@ from model_units.fit import FitError
 from model_units.profile import Targets
 from tidegate.json_output import echo_json, json_option
 from tidegate.option_types import FILE, duration
+from tidegate.output_files import check_outputs, write_output
+from tidegate.replica_key import replica_key
 
 DEFAULTS = Targets()
 COUNT = click.IntRange(min=1)
@@ -84,16 +85,16 @@ def command(
     if verify and not live:
         raise click.UsageError("--verify needs the URL of a replica")
     report = report or output.parent / f"{output.stem}.html"
-    _check_destinations(output, report, sources)
+    check_outputs([output, report], map(Path, sources))
     targets = Targets(first_token, inter_token, input_tokens, output_tokens)
 
     def keep(calibration: Calibration) -> Calibration:
-        _write(output, calibration.profile.to_json())
-        _write(report, draw(calibration))
+        write_output(output, [calibration.profile.to_json()])
+        write_output(report, [draw(calibration)])
         return calibration
 
     async def measure() -> Calibration:
-        async with connect(sources[0], model, os.environ.get("VLLM_API_KEY"), ca_file) as client:
+        async with connect(sources[0], model, replica_key(), ca_file) as client:
             with _progress_bar() as progress:
                 sweep = await sweep_replica(
                     client, max_num_seqs=max_num_seqs, gpus=gpus or 1, budget_s=budget, progress=progress
@@ -124,29 +125,6 @@ def command(
             f"the profile misses the time of {' and '.join(missed)} by over {TOLERANCE:.0%}. Check that "
             "nothing else uses the replica or its machine, and try a larger --budget."
         )
-
-
-def _check_destinations(output: Path, report: Path, sources: tuple[str, ...]) -> None:
-    """Before the sweep, which takes minutes."""
-    if len({output.resolve(), report.resolve()} - {Path(source).resolve() for source in sources}) < 2:
-        raise click.UsageError("--output, --report and the sweep files must all be different files")
-    for path in (output, report):
-        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            raise click.ClickException(f"cannot write {path}: {path.parent} is not a writable directory")
-
-
-def _write(path: Path, text: str) -> None:
-    """All or nothing: a gateway may be about to read the profile that this replaces."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        if path.exists() and not path.is_file():  # such as /dev/null, which must not be replaced
-            path.write_text(text, encoding="utf-8")
-        else:
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """`tidegate doctor`."""
 
-import os
 from collections.abc import AsyncIterator
 from dataclasses import asdict
 from pathlib import Path
@@ -11,11 +10,12 @@ import uvloop
 from fleet.file_limit import raise_file_limit
 from fleet.providers.settings import UrlSettings
 from tidegate.config.file import ConfigError, load_config
-from tidegate.config.quick import API_KEY_ENV
+from tidegate.config.schema import DEFAULT_MAX_NUM_SEQS
 from tidegate.doctor import rounds
 from tidegate.doctor.finding import Result
 from tidegate.json_output import echo_json, json_option
 from tidegate.remote import Admin, Unreachable, admin_option
+from tidegate.replica_key import replica_key
 from tidegate.terminal import printable
 
 _COLOURS = {Result.OK: "green", Result.WARNING: "yellow", Result.PROBLEM: "red"}
@@ -51,9 +51,11 @@ def command(
     """
     if (urls and path) or (max_num_seqs and not urls):
         raise click.UsageError("Give URLs or --config, not both. --max-num-seqs goes with URLs.")
-    key, fill = os.environ.get(API_KEY_ENV, "").strip() or None, not no_fill
+    key, fill = replica_key(), not no_fill
     if urls:
-        checks = rounds.of_urls([_base_url(url) for url in urls], key, max_num_seqs or 256, fill)
+        checks = rounds.of_urls(
+            [_base_url(url) for url in urls], key, max_num_seqs or DEFAULT_MAX_NUM_SEQS, fill
+        )
     elif path:
         try:
             checks = rounds.of_config(load_config(path), _running(admin), fill)

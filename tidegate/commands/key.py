@@ -6,6 +6,7 @@ import sys
 import click
 
 from gateway.tenants import hash_key
+from model_units.saved_text import decode_text
 from tidegate.json_output import echo_json, json_option
 
 
@@ -20,7 +21,8 @@ def command(stdin: bool, as_json: bool) -> None:
       tidegate key
       tidegate key --stdin < old-key.txt
     """
-    key = sys.stdin.read().removeprefix("\ufeff").strip() if stdin else f"tg-{secrets.token_urlsafe(32)}"
+    given = decode_text(sys.stdin.buffer.read(), guess=True) if stdin else None
+    key = f"tg-{secrets.token_urlsafe(32)}" if given is None else given.strip()
     if not (key and key.isascii() and key.isprintable()):
         raise click.ClickException("A key must be one line of ASCII.")
     made = ({} if stdin else {"key": key}) | {"hash": hash_key(key)}

@@ -1,7 +1,6 @@
 """`tidegate replay`: what the autoscaler, and its rivals, would do with a trace."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from loadtests.traces import Trace, TraceError, parse_trace, read_trace
 from model_units.profile import ProfileError, load_profile
 from tidegate.json_output import echo_json, json_option
 from tidegate.option_types import FILE
+from tidegate.output_files import check_outputs, write_output
 from tidegate.remote import Admin
 
 REPLICAS = click.IntRange(1, 100_000)
@@ -88,7 +88,7 @@ def command(
     if (trace is None) == (admin is None) or (admin is None) != (model is None):
         raise click.UsageError("give a TRACE file, or both --admin and --model")
     report = report or (None if as_json else Path("replay.html"))
-    _check_destinations(trace, [path for path in (timeline, report) if path])
+    check_outputs([path for path in (timeline, report) if path], [trace] if trace else [])
     try:
         scenario = prepare(_read(trace, admin, model), load_profile(profile), cold_start, peak_replicas, seed)
     except (TraceError, ProfileError) as error:
@@ -112,9 +112,10 @@ def command(
     else:
         _show(scenario, entries, tuning)
     if timeline:
-        _write(timeline, presenting.timeline(scenario, entries[0]))
+        write_output(timeline, presenting.timeline(scenario, entries[0]))
     if report:
-        _write(report, [presenting.as_html(trace.name if trace else str(model), scenario, entries, tuning)])
+        title = trace.name if trace else str(model)
+        write_output(report, [presenting.as_html(title, scenario, entries, tuning)])
         click.echo(f"The report is in {report}.", err=True)
 
 
@@ -126,23 +127,6 @@ def _read(trace: Path | None, admin: str | None, model: str | None) -> Trace:
         return parse_trace(history)
     except TraceError as error:
         raise TraceError(f"the gateway's history of {model} cannot be replayed yet: {error}") from None
-
-
-def _check_destinations(trace: Path | None, outputs: list[Path]) -> None:
-    """Before the replay, which can take minutes."""
-    if len({path.resolve() for path in outputs} - {trace and trace.resolve()}) < len(outputs):
-        raise click.UsageError("the trace, --timeline and --report must be different files")
-    for path in outputs:
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise click.ClickException(f"cannot write {path}: name another file with --report or --timeline")
-
-
-def _write(path: Path, pieces: Iterable[str]) -> None:
-    try:
-        with path.open("w", encoding="utf-8", errors="replace") as file:
-            file.writelines(pieces)
-    except OSError as error:
-        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
 
 
 def _show(scenario: Scenario, entries: Sequence[Entry], tuning: Tuning | None) -> None:

@@ -1,7 +1,6 @@
 """`tidegate serve`."""
 
 import functools
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,8 @@ from fleet.store import StateInUse
 from tidegate import process
 from tidegate.config import quick
 from tidegate.config.file import ConfigError, load_config, make_config
+from tidegate.config.schema import DEFAULT_MAX_NUM_SEQS
+from tidegate.replica_key import API_KEY_ENV, replica_key
 from tidegate.workers import supervisor
 
 
@@ -73,13 +74,14 @@ def command(
 def _quick_models(
     words: tuple[str, ...], upstreams: tuple[str, ...], max_num_seqs: int | None, max_replicas: int | None
 ) -> dict[str, Any]:
-    api_key = os.environ.get(quick.API_KEY_ENV)
-    settings: dict[str, Any] = {"api_key_env": quick.API_KEY_ENV} if api_key else {}
+    api_key = replica_key()
+    settings: dict[str, Any] = {"api_key_env": API_KEY_ENV} if api_key else {}
     if upstreams:
         models = quick.upstream_models([*upstreams, *words], api_key)
         settings |= {"max_num_seqs": max_num_seqs} if max_num_seqs else {}
     else:
         # vLLM's own default depends on the GPU, and the probe's slot depends on knowing it.
-        models = quick.vllm_model(words[0], ["--max-num-seqs", str(max_num_seqs or 256), *words[1:]])
+        limit = ["--max-num-seqs", str(max_num_seqs or DEFAULT_MAX_NUM_SEQS)]
+        models = quick.vllm_model(words[0], [*limit, *words[1:]])
         settings["scale"] = {"max": max_replicas}
     return {name: model | settings for name, model in models.items()}

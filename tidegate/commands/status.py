@@ -29,23 +29,34 @@ def command(admin: Admin, as_json: bool, watch: bool) -> None:
       tidegate status --json --admin http://10.0.0.2:8081
     """
     status = admin.get("status")
-    if not watch:
-        echo_json(status) if as_json else Console().print(_show(status))
-        return
-    with contextlib.suppress(KeyboardInterrupt):
-        while as_json:
-            click.echo(json.dumps(admin.get("status")))
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            (_watch_as_json if as_json else _watch)(admin, status)
+    elif as_json:
+        echo_json(status)
+    else:
+        Console().print(_show(status))
+
+
+def _watch_as_json(admin: Admin, status: dict[str, Any]) -> None:
+    while True:
+        click.echo(json.dumps(status))
+        time.sleep(1)
+        status = admin.get("status")
+
+
+def _watch(admin: Admin, status: dict[str, Any]) -> None:
+    """It outlasts a restart of the gateway."""
+    with Live(_show(status), auto_refresh=False) as live:
+        while True:
             time.sleep(1)
-        with Live(_show(status), auto_refresh=False) as live:
-            while True:
-                time.sleep(1)
-                try:
-                    shown = _show(admin.get("status"))
-                except click.ClickException as error:
-                    shown = Text(error.message, "red")
-                live.update(shown, refresh=True)
-                if not live.console.is_terminal:
-                    live.console.print(shown)
+            try:
+                shown = _show(admin.get("status"))
+            except click.ClickException as error:
+                shown = Text(error.message, "red")
+            live.update(shown, refresh=True)
+            if not live.console.is_terminal:
+                live.console.print(shown)
 
 
 def _show(status: dict[str, Any]) -> RenderableType:

@@ -11,8 +11,8 @@ import httpx
 
 from fleet.providers.settings import UrlSettings
 from tidegate.config.file import ConfigError
+from tidegate.replica_key import API_KEY_ENV
 
-API_KEY_ENV = "VLLM_API_KEY"
 _NOTICE_EVERY_S = 10.0
 
 

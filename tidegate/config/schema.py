@@ -15,6 +15,8 @@ from gateway.settings import LimitSettings, ServingSettings, TenantSettings, rea
 from liveness.settings import LivenessSettings
 from model_units.profile import DEFAULT_PROFILE, load_profile
 
+DEFAULT_MAX_NUM_SEQS = 256
+
 
 class Address(NamedTuple):
     host: str
@@ -57,7 +59,7 @@ Name = Annotated[
 class ModelSettings(ServingSettings):
     replicas: ReplicasSettings | None = None
     """What runs the model. Only a model with `hosted` may leave it out."""
-    max_num_seqs: int = Field(default=256, ge=1)
+    max_num_seqs: int = Field(default=DEFAULT_MAX_NUM_SEQS, ge=1)
     """Each replica's own limit on sequences. A `--max-num-seqs` in its command is used instead."""
     engine: Engine = "vllm"
     """What the replicas run. SGLang orders priorities the other way, and has other metrics."""
@@ -95,7 +97,7 @@ class GatewaysSettings(Settings):
     """The labels of the gateways' pods in this namespace, such as `app=tidegate`."""
     name: Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)] = "tidegate"
     """The name of the Lease that elects the leader, and of the ConfigMap that outlives it."""
-    listen: Listen = Address("0.0.0.0", 8082)
+    listen: Listen = cast(Address, "0.0.0.0:8082")
     """The address for the other gateways. All must use the same port."""
     secret_env: str | None = None
     """The environment variable that holds the secret by which gateways know each other."""

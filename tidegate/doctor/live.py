@@ -7,11 +7,11 @@ from liveness.forms import COMPLETION, FORMS, Form, complaint, count, dig
 from liveness.progress import read_progress
 from liveness.vitals import Outcome
 from liveness.wire import Reply
-from tidegate.config.quick import API_KEY_ENV
 from tidegate.doctor import scheduler
 from tidegate.doctor.finding import Finding, Result
 from tidegate.doctor.patient import Patient
 from tidegate.doctor.slots import PRIORITY_REMEDY, judge_limit, judge_priority
+from tidegate.replica_key import API_KEY_ENV
 
 _TEXT = "Count: one, two,"
 _CHAT = "/v1/chat/completions"
@@ -38,7 +38,8 @@ async def examine(patient: Patient, fill: bool) -> list[Finding]:
     if not form.generates:
         return findings
     findings.append(await _continuation(patient))
-    ranked = await patient.post(form.path, form.body(_TEXT, 1) | {"priority": PROBE_RANK})
+    priority = patient.endpoint.priority(PROBE_RANK)
+    ranked = await patient.post(form.path, form.body(_TEXT, 1) | {"priority": priority})
     refuses = ranked.outcome is not Outcome.ANSWERED and b"priority" in ranked.body.lower()
     patient = replace(patient, takes_priority=not refuses)
     if fill and form is COMPLETION:

@@ -1,17 +1,16 @@
 """A live replica that is being checked, and the ways to ask it something."""
 
-import functools
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fleet.endpoint import Endpoint
+from fleet.endpoint import Endpoint, cached_tls
 from liveness.wire import Reply, exchange
 
 _TIMEOUT_S = 60.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Patient:
     url: str
     endpoint: Endpoint  # with no `served_name`, it is the first model that the replica lists
@@ -19,7 +18,7 @@ class Patient:
     takes_priority: bool = True
 
     async def get(self, path: str) -> Reply:
-        return await exchange(self.url + path, self.endpoint.headers(), None, lambda: self._tls, _TIMEOUT_S)
+        return await exchange(self.url + path, self.endpoint.headers(), None, self._tls, _TIMEOUT_S)
 
     async def post(
         self, path: str, body: Mapping[str, object], headers: Mapping[str, str] | None = None
@@ -27,8 +26,7 @@ class Patient:
         """Cancelling it closes the connection, which frees the engine's slot."""
         body = {"model": self.endpoint.served_name, "max_tokens": 1, "temperature": 0, **body}
         headers = {**self.endpoint.headers(), **(headers or {})}
-        return await exchange(self.url + path, headers, body, lambda: self._tls, _TIMEOUT_S)
+        return await exchange(self.url + path, headers, body, self._tls, _TIMEOUT_S)
 
-    @functools.cached_property
     def _tls(self) -> ssl.SSLContext:
-        return self.endpoint.tls()
+        return cached_tls(self.endpoint)

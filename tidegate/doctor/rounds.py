@@ -88,10 +88,8 @@ async def _as_configured(settings: ModelSettings) -> list[Finding]:
 async def _container(workload: KubernetesSettings) -> Json:
     """By a list, which is all that the gateway's own account may do."""
     cluster = await Cluster.connect(Journal())
-    kind, name = (
-        "statefulsets" if workload.statefulset else "deployments",
-        workload.statefulset or workload.deployment,
-    )
+    kind = "statefulsets" if workload.statefulset else "deployments"
+    name = workload.statefulset or workload.deployment
     path = f"/apis/apps/v1/namespaces/{workload.namespace or cluster.namespace}/{kind}"
     try:
         found = (await cluster.get(path, fieldSelector=f"metadata.name={name}"))["items"]

@@ -21,7 +21,7 @@ def judge_limit(seen: Seen, assumed: int) -> Finding:
     limit = seen.limit * seen.engines
     evidence = f"it runs {limit} sequences at once, and Tidegate takes its limit to be {assumed}"
     remedy = f"Set the model's `max_num_seqs: {limit}`, or give `tidegate serve` `--max-num-seqs {limit}`."
-    if limit < assumed:
+    if limit < assumed and assumed > 2:  # Tidegate sends one sequence at a time, whether it assumes 1 or 2
         evidence += ", so under load no slot stays free for a probe, and requests queue inside it"
         return Finding("max_num_seqs", Result.PROBLEM, evidence, remedy)
     if limit > assumed:

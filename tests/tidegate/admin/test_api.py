@@ -53,6 +53,7 @@ async def test_a_command_that_cannot_be_done_says_why(tmp_path):
         ]:
             result = await cli(run, *arguments)
             assert result.exit_code == 1 and why in result.stderr
+        assert "not text" in (await cli(run, "drain", "caf\udce9")).stderr
         run.admin_url = run.url
         assert "not a gateway's admin port" in (await cli(run, "status")).stderr
     assert (await cli(run, "status")).exit_code == 3
@@ -62,6 +63,12 @@ async def test_a_failing_proxy_is_not_taken_for_the_wrong_port():
     async with Scripted(response(502, b"Bad Gateway", b"content-type: text/html\r\n")) as proxy:
         result = await asyncio.to_thread(CliRunner().invoke, main, ["status", "--admin", proxy.url])
     assert result.exit_code == 3 and "answered with status 502" in result.stderr
+
+
+async def test_a_replicas_port_is_not_taken_for_the_admin_port():
+    async with Scripted(response(404, b'{"detail": "Not Found"}')) as vllm:
+        result = await asyncio.to_thread(CliRunner().invoke, main, ["status", "--admin", vllm.url])
+    assert result.exit_code == 3 and "not a gateway's admin port" in result.stderr
 
 
 async def test_with_a_token_the_api_needs_it_and_metrics_do_not(tmp_path, http):

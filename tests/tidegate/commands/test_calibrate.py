@@ -64,8 +64,8 @@ def test_the_fit_is_told_and_drawn_and_the_users_words_stay_text(tmp_path):
         ([*FILES, "--verify"], "--verify needs the URL"),
         ([*FILES, "--inter-token", "0"], "longer than zero"),
         ([*FILES, "--budget", "soon"], "'soon' is not a duration"),
-        ([*FILES, "-o", "decode.csv"], "must all be different"),
-        ([*FILES, "-o", "fit.html"], "must all be different"),
+        ([*FILES, "-o", "decode.csv"], "must be different"),
+        ([*FILES, "-o", "fit.html"], "must be different"),
         ([*FILES, "-o", "missing/fit.json"], "missing is not a writable directory"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -102,7 +102,7 @@ async def test_a_replica_behind_tls_and_a_key_is_calibrated_with_both():
         assert "certificate verify failed" in (await calibrate()).stderr
         assert "Give its key in VLLM_API_KEY" in (await calibrate(*trusted)).stderr
         garbled = await calibrate(*trusted, VLLM_API_KEY="ses\name")
-        assert "the API key has a character" in garbled.stderr
+        assert "VLLM_API_KEY must be one line of ASCII" in garbled.stderr
         other = await calibrate(*trusted, "--model", "other", VLLM_API_KEY="sesame")
         assert "serves 'sim': choose one with --model" in other.stderr
         result = await calibrate(*trusted, "--max-num-seqs", "2", VLLM_API_KEY="sesame")

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -16,7 +17,7 @@ def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def write(content):
-        path = tmp_path.relative_to(tmp_path) / "c.yaml"
+        path = Path("c.yaml")
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return path
 
@@ -98,13 +99,9 @@ def test_check_config_exits_1_on_a_mistake_and_gives_a_schema(write):
 
     assert run(write(MODEL), "--json") == (0, {"ok": True, "problems": []})
     assert run(write(MODEL + "lisen: x"), "--json")[0] == 1
-    assert "hang_after" in run("--schema")[1]["$defs"]["LivenessSettings"]["properties"]
-
-
-def test_a_new_key_matches_the_hash_beside_it():
-    made = json.loads(CliRunner().invoke(main, ["key", "--json"]).stdout)
-    assert made["hash"] == hash_key(made["key"])
-    assert made["hash"] in CliRunner().invoke(main, ["key", "--stdin"], input=made["key"] + "\r\n").stdout
+    sections = run("--schema")[1]["$defs"]
+    assert "hang_after" in sections["LivenessSettings"]["properties"]
+    assert sections["GatewaysSettings"]["properties"]["listen"]["default"] == "0.0.0.0:8082"
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
-import asyncio
-
 import pytest
 
 from fleet.endpoint import Endpoint
 from loadtests.engine import SimulatedReplica
 from loadtests.load.steady import SteadyTraffic
+from tests.fleet.waiting import until
 from tidegate.doctor.live import examine
 from tidegate.doctor.patient import Patient
 
@@ -23,9 +22,7 @@ async def test_a_well_set_replica_passes_every_check_and_is_left_empty():
         found = await findings(replica)
         assert found.keys() == {"probe", "metrics", "continuation", "max_num_seqs", "priority"}
         assert faults(found) == {}
-        async with asyncio.timeout(10):
-            while replica.running or replica.waiting:
-                await asyncio.sleep(0.01)
+        await until(lambda: not (replica.running or replica.waiting))
 
 
 @pytest.mark.parametrize("options", [{"scheduling_policy": "fcfs"}, {"without": ["priority"]}])
@@ -42,6 +39,11 @@ async def test_a_wrong_limit_is_measured_and_the_right_one_is_named(real, assume
         found = await findings(replica, assumed)
     assert faults(found) == {"max_num_seqs": result}
     assert f"max_num_seqs: {real}`" in found["max_num_seqs"].remedy
+
+
+async def test_a_replica_with_one_slot_is_not_blamed_for_the_probes_reserve():
+    async with SimulatedReplica(max_num_seqs=1) as replica:
+        assert faults(await findings(replica, assumed=2)) == {}  # a gateway's status tells 1 slot for both
 
 
 async def test_data_parallel_engines_add_their_slots():
