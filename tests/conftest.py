@@ -1,16 +1,15 @@
 import os
-import resource
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from fleet.file_limit import raise_file_limit
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-# A burst of 2,048 requests holds both ends of each connection in this one process.
-_soft, _hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-resource.setrlimit(resource.RLIMIT_NOFILE, (max(_soft, 10_000 if _hard < 0 else min(_hard, 10_000)), _hard))
+raise_file_limit()  # a burst of 2,048 requests holds both ends of each connection in this one process
 
 
 @pytest.fixture(scope="session")

@@ -55,13 +55,8 @@ async def _of_a_gateway() -> dict[str, Page]:
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [" | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in row) for row in rows]
-    return (
-        "\n".join(
-            f"| {line} |" for line in (" | ".join(headings), " | ".join("---" for _ in headings), *lines)
-        )
-        if lines
-        else ""
-    )
+    head = [" | ".join(headings), " | ".join("---" for _ in headings)]
+    return "\n".join(f"| {line} |" for line in (*head, *lines)) if lines else ""
 
 
 def _type(schema: Json) -> str:
@@ -182,7 +177,7 @@ def _cli() -> Page:
             ("64", "", "A wrong call"),
         ),
     )
-    for context in commands():
+    for context in _commands():
         if context.info_name == "gpu":
             yield from _gpu_commands()
             continue
@@ -194,7 +189,7 @@ def _cli() -> Page:
         yield from _command(context.command_path, usage, about, examples, filter(None, options))
 
 
-def commands(group: click.Command = main, parent: click.Context | None = None) -> Iterator[click.Context]:
+def _commands(group: click.Command = main, parent: click.Context | None = None) -> Iterator[click.Context]:
     """Every command and subcommand."""
     context = click.Context(group, parent, group.name, **group.context_settings)
     if parent:
@@ -202,16 +197,16 @@ def commands(group: click.Command = main, parent: click.Context | None = None) -
     if isinstance(group, click.Group):
         for name in group.list_commands(context):
             if command := group.get_command(context, name):
-                yield from commands(command, context)
+                yield from _commands(command, context)
 
 
-def gpu_parsers() -> dict[str, argparse.ArgumentParser]:
+def _gpu_parsers() -> dict[str, argparse.ArgumentParser]:
     actions = build_parser("tidegate gpu")._actions
     return next(dict(action.choices) for action in actions if isinstance(action, argparse._SubParsersAction))
 
 
 def _gpu_commands() -> Page:
-    for parser in gpu_parsers().values():
+    for parser in _gpu_parsers().values():
         usage, options = [parser.prog, "[OPTIONS]"], []
         for action in parser._actions[1:]:  # the first is --help
             choices = "|".join(map(str, action.choices or ()))

@@ -39,9 +39,8 @@ def test_every_alert_in_the_journal_has_a_name():
         for path, text in sources().items()
         for call in ast.walk(ast.parse(text))
         if isinstance(call, ast.Call)
-        and re.search(
-            r"\brecord\('alert'", ast.unparse(call.func) + "(" + "".join(map(ast.unparse, call.args[:1]))
-        )
+        and ast.unparse(call.func).endswith("record")
+        and [ast.unparse(first) for first in call.args[:1]] == ["'alert'"]
         and "alert" not in {keyword.arg for keyword in call.keywords}
     ]
     assert nameless == []

@@ -36,9 +36,7 @@ def attributes(span):
 async def test_each_request_is_a_genai_span_in_its_clients_trace_with_none_of_its_text(exports, tmp_path):
     async with whole_gateway(tmp_path) as gateway:
         answer = await chat(gateway, headers={"traceparent": f"00-{TRACE}-{PARENT}-01"})
-        await chat(
-            gateway, headers={"traceparent": f"00-{TRACE}-{PARENT}-00"}
-        )  # the client did not sample it
+        await chat(gateway, headers={"traceparent": f"00-{TRACE}-{PARENT}-00"})  # not sampled
         await chat(gateway, headers={"traceparent": "nonsense"}, stream=True)
         await chat(gateway, max_tokens=10**9)
 
