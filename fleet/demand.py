@@ -19,9 +19,7 @@ class Demand:
 
     # Levels now.
     queued: int = 0
-    queued_units: float = 0.0
     queued_batch: int = 0  # the part of `queued` that runs on spare capacity only
-    queued_batch_units: float = 0.0
     inflight: int = 0  # sequences
 
     def __add__(self, other: "Demand") -> "Demand":

@@ -9,6 +9,7 @@ from gateway.admission.desk import Admission
 from gateway.admission.ticket import Ticket
 from gateway.answers.answer import Answer, Cut, Fault
 from gateway.answers.degenerate import OddRun, cycles, ends_in_odd_run, may_hold_odd_token
+from gateway.answers.stencil import Stencil
 from gateway.pricing import Lap
 from gateway.settings import LimitSettings
 from gateway.wire.events import EventTooLarge, Framer
@@ -49,31 +50,10 @@ _FAULTS = {
 
 class Attempt:
     __slots__ = (
-        "_admission",
-        "_bytes",
-        "_connection",
-        "_ended",
-        "_exchange",
-        "_framer",
-        "_limits",
-        "_next_cycle_check",
-        "_odd",
-        "_parts",
-        "_ticket",
-        "answer",
-        "body",
-        "detail",
-        "done",
-        "first_token_at",
-        "headers",
-        "lane",
-        "lap",
-        "last_token_at",
-        "sent_at",
-        "source",
-        "status",
-        "was_paused",
-        "work",
+        "_admission", "_bytes_left", "_connection", "_ended", "_exchange", "_framer", "_limits",
+        "_next_cycle_check", "_odd", "_parts", "_stencil", "_ticket", "answer", "body", "detail", "done",
+        "first_token_at", "headers", "lane", "lap", "last_token_at", "over", "sent_at", "source", "status",
+        "was_paused", "work",
     )  # fmt: skip
 
     def __init__(
@@ -88,7 +68,8 @@ class Attempt:
         self._exchange, self.answer, self.source, self._limits = exchange, answer, source, limits
         self._admission, self._ticket = admission, ticket
         self.lane, self.work = ticket.lane, ticket.work  # None for a provider
-        self.done: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        self.done: asyncio.Future[Ending] = exchange.loop.create_future()
+        self.over = False  # not the same as `done`, which a cancelled request leaves done while the call runs
         self.detail = ""
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
@@ -101,7 +82,8 @@ class Attempt:
         self._framer: Framer | None = None
         self.body = b""  # of a whole response, once it has ended
         self._parts: list[bytes] = []
-        self._bytes = 0
+        self._bytes_left = limits.response_bytes
+        self._stencil: Stencil | None = None  # the answer's, while the next read must begin the next event
         self._odd: OddRun | None = None
         self._next_cycle_check = answer.tokens_seen + _CYCLE_CHECK_TOKENS
         self._ended = False  # the replica has sent everything, and some of it is held
@@ -109,6 +91,11 @@ class Attempt:
     @property
     def holding(self) -> bool:
         return self._odd is not None and self._odd.doubtful
+
+    @property
+    def replica_erred(self) -> bool:
+        """As against an error in the request, which no other replica would take either."""
+        return self.status >= 500 or self.status == 429
 
     def send(self, upstream: Upstream, path: bytes, headers: bytes, body: Body, fresh: bool) -> None:
         self._connection = upstream.post(path, headers, body, self, fresh)
@@ -118,6 +105,7 @@ class Attempt:
         if self._connection is not None:
             self._connection.abandon()
         self._connection = self._exchange.on_flow = None
+        self.over = True
         if not self.done.done():
             self.detail = detail
             self.done.set_result(ending)
@@ -131,41 +119,41 @@ class Attempt:
     def on_head(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.status, self.headers = status, headers
         for name, value in headers:
-            if name == b"content-type" and status == 200 and value.startswith(b"text/event-stream"):
-                self._framer = Framer(self._limits.event_bytes)
+            if name == b"content-type":
+                if status == 200 and value.startswith(b"text/event-stream"):
+                    self._framer = Framer(self._limits.event_bytes)
+                break
 
     def on_data(self, data: bytes) -> None:
-        self._bytes += len(data)
-        if self._bytes > self._limits.response_bytes:
+        self._bytes_left -= len(data)
+        if self._bytes_left < 0:
             self.stop(Ending.FLOODED, f"it sent over {self._limits.response_bytes:,} bytes (limits.response)")
+        elif self._stencil is not None and (event := self._stencil.take(data)):
+            self._exchange.write(event)
+            self.answer.tokens_seen += 1
+            self._saw_token(monotonic())
         elif self._framer is None:
             self._parts.append(data)
         else:
-            try:
-                events = self._framer.feed(data)
-            except EventTooLarge:
-                self.stop(
-                    Ending.FLOODED,
-                    f"it sent an event of over {self._limits.event_bytes:,} bytes (limits.event)",
-                )
-                return
-            if self._odd is not None or may_hold_odd_token(data):
-                events = self._sift(events)
-            self._relay(events)
+            self._frame(self._framer, data)
 
     def on_end(self) -> None:
         self._connection, self._ended = None, True
-        self.body = b"".join(self._parts)
-        self._parts.clear()
         if self._framer is not None:
-            self._relay(self._sift(self._framer.flush()))
-        elif self.status == 200 and self.lane is not None and self.answer.request.route.runs_model:
+            if self._framer.in_event:
+                self._relay(self._sift(self._framer.flush()))
+            if not self.holding:
+                self._conclude()
+            return
+        self.body, route = b"".join(self._parts), self.answer.request.route
+        self._parts.clear()
+        if self.status == 200 and self.lane is not None and route.runs_model:
             self.lane.replica.last_life = now = monotonic()
-            if self.answer.request.route.generates and ends_in_odd_run(self.body):
+            if route.generates and ends_in_odd_run(self.body):
                 self._odd = OddRun.of_whole_response(now)
                 self.lane.replica.odd_output_at = now
-        if not self.holding:
-            self._conclude()
+                return
+        self.stop(Ending.RESPONDED)
 
     def on_break(self, how: Break, detail: str) -> None:
         self._connection = None
@@ -174,7 +162,7 @@ class Attempt:
     def review_held(self, now: float) -> None:
         """Lets odd output go, once it has proved to be a single token, or the replica has been checked."""
         odd = self._odd
-        if odd is None or not odd.length or self.lane is None or self.done.done():
+        if odd is None or not odd.length or self.lane is None or self.over:
             return
         if not odd.doubtful:
             if now - odd.since > _LONE_ODD_TOKEN_S:
@@ -198,6 +186,19 @@ class Attempt:
             self.answer.end_of_stream()
         self.stop(Ending.STREAMED if self.answer.leg_over else Ending.ABORTED, "its stream ended early")
 
+    def _frame(self, framer: Framer, data: bytes) -> None:
+        try:
+            events = framer.feed(data)
+        except EventTooLarge:
+            limit = self._limits.event_bytes
+            self.stop(Ending.FLOODED, f"it sent an event of over {limit:,} bytes (limits.event)")
+            return
+        if self._odd is not None or may_hold_odd_token(data):
+            events = self._sift(events)
+        self._relay(events)
+        waits = framer.in_event or (self._odd is not None and self._odd.held)
+        self._stencil = None if waits or self.answer.leg_over else self.answer.stencil
+
     def _sift(self, events: list[bytes]) -> list[bytes]:
         if self.lane is None or not events:
             return events
@@ -215,7 +216,7 @@ class Attempt:
 
     def _relay(self, events: list[bytes]) -> None:
         answer, cut = self.answer, None
-        if self.done.done():
+        if self.over:
             return
         out: list[bytes] = []
         seen = answer.tokens_seen

@@ -13,6 +13,8 @@ from gateway.request import Request
 from gateway.tenants import Account, Quota, Tenant
 from gateway.wire.exchange import Exchange
 
+_LESSONS_FOR_ONE_SHARED = 8  # the model's habits only give a new tenant its start, so a sample will do
+
 
 class Bill:
     __slots__ = (
@@ -37,7 +39,7 @@ class Bill:
         request, habits, tenant = self._request, self._account.habits, self._tenant
         route = request.route
         tokens = request.given_tokens or habits.input_tokens(request.text_bytes, request.media)
-        ticket = Ticket(
+        return Ticket(
             tokens if route.runs_model else 0,
             habits.expected_output(request.max_tokens) if route.generates else 0.0,
             request.prompts * request.choices,
@@ -46,17 +48,15 @@ class Bill:
             rank,
             tenant.name,
             tenant.weight,
+            request.prefix,
+            request.prefix_bytes,
+            tokens / (len(request.body) or 1),
         )
-        if request.prefix:
-            tokens_a_byte = tokens / len(request.body)
-            ticket.prefix = request.prefix
-            ticket.prefix_tokens = [end * tokens_a_byte for end in request.prefix_bytes]
-        return ticket
 
     def reserve(self, ticket: Ticket) -> None:
         quota = self._tenant.quota
         if quota is not None:
-            units = self._model.admission.price(ticket)
+            units = ticket.price(self._model.admission.cost)
             if (wait_s := quota.reserve(units, self.began_at)) is not None:
                 message = (
                     f"The quota of {quota.units_per_minute:g} model units a minute is used up. Retry later."
@@ -132,17 +132,16 @@ class Bill:
             self._usage = answer.usage()
         usage, cost = self._usage, self._model.admission.cost
         if usage.input_tokens is None and not usage.output_tokens:
-            return ticket.total_units(cost)
+            return ticket.used_units(cost, ticket.prompt_tokens, ticket.output_tokens * ticket.sequences)
         if outcome == tally.OK and self._request.route.runs_model:
             self.learn_habits(usage, ticket.sequences)
         usage.input_tokens = usage.input_tokens or ticket.prompt_tokens
         return ticket.used_units(cost, usage.input_tokens, usage.output_tokens, usage.cached_tokens)
 
     def learn_habits(self, usage: Usage, sequences: int) -> None:
-        request = self._request
-        for habits in (self._account.habits, self._model.habits):
-            if usage.input_tokens and request.given_tokens is None:
-                habits.learn_input(request.text_bytes, usage.input_tokens, request.media)
-            if request.route.generates:
-                habits.learn_output(usage.output_tokens / sequences, request.max_tokens)
-            habits.lessons += 1
+        request, habits = self._request, self._account.habits
+        input_tokens = usage.input_tokens if request.given_tokens is None else None
+        output_tokens = usage.output_tokens / sequences if request.route.generates else None
+        if habits.lessons % _LESSONS_FOR_ONE_SHARED == 0:
+            self._model.habits.learn(request.text_bytes, request.media, input_tokens, output_tokens, None)
+        habits.learn(request.text_bytes, request.media, input_tokens, output_tokens, request.max_tokens)

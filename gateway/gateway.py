@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from urllib.parse import unquote
 
 import msgspec
@@ -16,7 +16,7 @@ from gateway.model import Model
 from gateway.request import LARGE_BYTES, parse
 from gateway.routes import ROUTES, Route
 from gateway.settings import LimitSettings, TenantSettings
-from gateway.tally import Report
+from gateway.tally import Observer
 from gateway.tenants import Tenant, Tenants
 from gateway.wire.client_connection import Handler
 from gateway.wire.exchange import Exchange
@@ -34,7 +34,7 @@ class Gateway:
         self.models: dict[str, Model] = {}
         self.tenants = Tenants(tenants)
         self.listener = Listener(self._route, limits)
-        self.observers: list[Callable[[Report], None]] = []
+        self.observers: list[Observer] = []
         self._retired: list[Model] = []
         self._started_at = int(time.time())
         self._large_bodies = LargeBodies()
@@ -138,4 +138,4 @@ def _rank(exchange: Exchange, tenant: Tenant) -> int:
     rank = STANDARD if given is None else _RANKS.get(given.strip().lower())
     if rank is None:
         raise Refusal(400, "bad_priority", "x-tidegate-priority must be interactive, standard or batch.")
-    return max(rank, tenant.best_rank)
+    return rank if rank > tenant.best_rank else tenant.best_rank

@@ -50,9 +50,10 @@ class Model:
         pool.watchers.append(self._replica_changed)
 
     def configure(self, settings: ServingSettings, profile: Profile) -> None:
-        self.settings = settings
+        self.settings, self.continuable = settings, settings.continuation.enabled
         self.pricing = Pricing(self.name, profile, settings.cost, self.pool.slots(), self._facts)
-        self.admission.settings, self.admission.cost = settings.queue, self.pricing.cost()
+        self.admission.configure(settings.queue)
+        self.admission.cost = self.pricing.cost()
         self.close_connections()
         self.provider = Provider(self.name, settings.hosted) if settings.hosted else None
         for replica in self.pool.replicas.values():

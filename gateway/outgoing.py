@@ -12,6 +12,7 @@ from gateway.wire import headers
 from gateway.wire.exchange import Exchange
 from gateway.wire.upstream import Body
 
+_NOT_THE_CLIENTS = ("priority", "kv_transfer_params", "ec_transfer_params")
 _ASK_TIMEOUT_S = 10.0
 
 
@@ -21,7 +22,10 @@ def for_replica(
     """Its header lines and its body. A client cannot set its own priority, nor reach into the KV cache."""
     lines = b"%sx-request-id: %s\r\n" % (headers.for_replica(exchange.headers), exchange.request_id)
     route, fields = request.route, request.fields
-    own: dict[str, object] = dict.fromkeys(_NOT_THE_CLIENTS.intersection(fields))
+    own: dict[str, object] = {}
+    for name in _NOT_THE_CLIENTS:
+        if name in fields:
+            own[name] = None
     if request.model != endpoint.served_name:
         own["model"] = endpoint.served_name
     # Where no priority is given, vLLM uses 0 and SGLang uses the lowest.
@@ -30,11 +34,8 @@ def for_replica(
             own["priority"] = endpoint.priority(rank)
         else:
             lines += b"x-vllm-priority: %d\r\n" % rank
-    own.update(edits)
+    own |= edits
     return lines, request.encode(own) if len(request.body) < LARGE_BYTES else request.pieces(own)
-
-
-_NOT_THE_CLIENTS = {"priority", "kv_transfer_params", "ec_transfer_params"}
 
 
 def asker(endpoint: Endpoint, url: str) -> Ask:

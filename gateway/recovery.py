@@ -45,7 +45,7 @@ class Recovery:
         """Prepares the next attempt. False means that the replica's own error is the answer."""
         flight = self._flight
         self.fresh_connection = ending is Ending.STALE
-        refused_plan = ending is Ending.RESPONDED and attempt.status < 500 and attempt.status != 429
+        refused_plan = ending is Ending.RESPONDED and not attempt.replica_erred
         if ending in (Ending.STALE, Ending.STREAMED):
             return True
         if (ending is Ending.MISMATCH or refused_plan) and flight.answer.give_up_plan():

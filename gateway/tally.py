@@ -1,8 +1,9 @@
 """Running totals for one model. Plain numbers, because a metrics library's locks cost more than a relay."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -27,7 +28,7 @@ class Histogram:
 
 @dataclass(slots=True)
 class Tally:
-    requests: Counter[tuple[int, str]] = field(default_factory=Counter)  # by rank and outcome
+    requests: dict[tuple[int, str], int] = field(default_factory=lambda: defaultdict(int))  # by rank, outcome
     moves: Counter[str] = field(default_factory=Counter)  # by cause
     rescued: int = 0  # ended whole, though a replica failed them
     lost: int = 0  # a replica failed them, and they ended in an error
@@ -55,3 +56,10 @@ class Report(Struct, frozen=True, gc=False):
     queued_s: float
     first_token_s: float | None
     duration_s: float
+
+
+class Observer(Protocol):
+    def wants(self, troubled: bool) -> bool:
+        """Asked first, since a report costs too much to make for nobody. Trouble is a failure or a move."""
+
+    def observe(self, report: Report) -> None: ...

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 _MEMORY = 50  # requests
 _SHORTEST_LESSON_BYTES = 200  # in a shorter prompt the chat template outweighs the text
+_DENSEST, _THINNEST = 1.0, 12.0  # bytes a token
 
 
 @dataclass(slots=True)
@@ -32,21 +33,28 @@ class Habits:
             return min(limit, 4 * self.output_tokens)
         return min(limit, max(limit * self.limits_used / self.limits, self.output_tokens))
 
-    def learn_input(self, text_bytes: int, tokens: int, images: int = 0) -> None:
-        if images:
-            each = max(0.0, tokens - text_bytes / self.bytes_per_token) / images
-            self.image_tokens += (each - self.image_tokens) * self._rate()
-        elif text_bytes >= _SHORTEST_LESSON_BYTES and tokens > 0:
-            seen = min(12.0, max(1.0, text_bytes / tokens))
-            self.bytes_per_token += (seen - self.bytes_per_token) * self._rate()
-
-    def learn_output(self, tokens: float, limit: int | None) -> None:
-        rate = self._rate()
-        self.output_tokens += (tokens - self.output_tokens) * rate
-        if limit:
-            self.limits += (limit - self.limits) * rate
-            self.limits_used += (tokens - self.limits_used) * rate
-
-    def _rate(self) -> float:
-        """A plain mean at first, in which the starting guess has one vote; then a moving one."""
-        return 1 / min(self.lessons + 2, _MEMORY)
+    def learn(
+        self,
+        text_bytes: int,
+        images: int,
+        input_tokens: int | None,
+        output_tokens: float | None,
+        limit: int | None,
+    ) -> None:
+        """From one request. A count is None where the request says nothing about it."""
+        # A plain mean at first, in which the starting guess has one vote; then a moving one.
+        self.lessons += 1
+        rate = 1 / (self.lessons + 1 if self.lessons < _MEMORY else _MEMORY)
+        if input_tokens and images:
+            each = max(0.0, input_tokens - text_bytes / self.bytes_per_token) / images
+            self.image_tokens += (each - self.image_tokens) * rate
+        elif input_tokens and text_bytes >= _SHORTEST_LESSON_BYTES:
+            seen = text_bytes / input_tokens
+            if not _DENSEST < seen < _THINNEST:
+                seen = _DENSEST if seen <= _DENSEST else _THINNEST
+            self.bytes_per_token += (seen - self.bytes_per_token) * rate
+        if output_tokens is not None:
+            self.output_tokens += (output_tokens - self.output_tokens) * rate
+            if limit:
+                self.limits += (limit - self.limits) * rate
+                self.limits_used += (output_tokens - self.limits_used) * rate

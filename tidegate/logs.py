@@ -103,10 +103,11 @@ class RequestLog:
         self._settings = settings
         self._failures = 0  # in this second
 
+    def wants(self, troubled: bool) -> bool:
+        return self._settings().requests == "all" or (troubled and self._has_room())
+
     def observe(self, report: tally.Report) -> None:
-        troubled = report.moves or report.outcome not in (tally.OK, tally.CLIENT_LEFT)
-        if self._settings().requests == "all" or (troubled and self._has_room()):
-            log.info("request ended: %s", report.outcome, extra=asdict(report))
+        log.info("request ended: %s", report.outcome, extra=asdict(report))
 
     def _has_room(self) -> bool:
         if not self._failures:

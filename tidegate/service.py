@@ -5,7 +5,8 @@ import socket
 import time
 from collections.abc import Coroutine
 
-from autoscaler.borrowers import CommandBorrower, DeploymentBorrower
+from autoscaler.command_borrower import CommandBorrower
+from autoscaler.deployment_borrower import DeploymentBorrower
 from autoscaler.driver import Autoscaler
 from autoscaler.lending import Borrower
 from autoscaler.settings import LendSettings
@@ -39,7 +40,7 @@ class Service:
         self.journal.readers.append(logs.log_event)
         self.store = Store(config.state_dir, self.journal, config.retention_s, config.retention_size_bytes)
         self.gateway = Gateway(config.limits, config.tenants)
-        self.gateway.observers.append(logs.RequestLog(lambda: self.config.log).observe)
+        self.gateway.observers.append(logs.RequestLog(lambda: self.config.log))
         self.autoscaler = Autoscaler(self.store.facts, config.gpus)
         self.models: dict[str, ServedModel] = {}
         self.history = History(self.store, self.models, self.gateway.tenants, self.autoscaler)
@@ -151,7 +152,12 @@ class Service:
         served = ServedModel(name, settings, self.shared)
         if self.team:
             self.team.share(served)
-        await served.open()
+        try:
+            await served.open()
+        except Exception:
+            if self.team:
+                self.team.forget(served)
+            raise
         self.models[name], self.gateway.models[name] = served, served.model
 
     def _retire(self, name: str) -> None:

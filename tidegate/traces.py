@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
-from gateway.tally import CLIENT_LEFT, OK, Report
+from gateway.tally import CLIENT_LEFT, OK, Observer, Report
 from tidegate.logs import log
 
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
@@ -20,7 +20,7 @@ _OPERATIONS = {
 
 
 @contextlib.asynccontextmanager
-async def tracing(observers: list[Callable[[Report], None]]) -> AsyncIterator[None]:
+async def tracing(observers: list[Observer]) -> AsyncIterator[None]:
     """Does nothing unless OpenTelemetry's own variables name a collector."""
     variable = next((name for name in _ENDPOINT_VARIABLES if os.environ.get(name)), None)
     if variable is None:
@@ -33,11 +33,11 @@ async def tracing(observers: list[Callable[[Report], None]]) -> AsyncIterator[No
         log.warning("%s is set, and traces need the otel extra: pip install 'tidegate[otel]'", variable)
         yield
         return
-    observers.append(tracer.observe)
+    observers.append(tracer)
     try:
         yield
     finally:
-        observers.remove(tracer.observe)
+        observers.remove(tracer)
         await asyncio.to_thread(tracer.provider.shutdown)  # sends the last spans
 
 
@@ -56,6 +56,9 @@ class _Tracer:
         self._tracer = self.provider.get_tracer("tidegate")
         self._propagator = TraceContextTextMapPropagator()
         self._kind, self._error = trace.SpanKind.CLIENT, trace.StatusCode.ERROR
+
+    def wants(self, troubled: bool) -> bool:
+        return True
 
     def observe(self, report: Report) -> None:
         """The span is made once the request has ended, so that streaming pays nothing for it."""

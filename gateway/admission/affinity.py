@@ -68,15 +68,14 @@ class Affinity:
     def cached_tokens(self, ticket: Ticket) -> dict[Lane, float]:
         found: dict[Lane, float] = {}
         for at, key in enumerate(ticket.prefix):
-            holders = self._holders(key)
-            if not holders:
+            if not self._add_holders(key, found, ticket.prefix_bytes[at] * ticket.tokens_a_byte):
                 break
-            for lane in holders:
-                found[lane] = ticket.prefix_tokens[at]
         return found
 
     def home(self, session: int) -> Lane | None:
-        return next(iter(self._holders(session)), None)
+        found: dict[Lane, float] = {}
+        self._add_holders(session, found, 0.0)
+        return next(iter(found), None)
 
     def remember(self, ticket: Ticket, lane: Lane) -> None:
         if self.news is not None:
@@ -100,10 +99,12 @@ class Affinity:
         if cache := self._caches.pop(lane, None):
             cache.lane = None
 
-    def _holders(self, key: int) -> list[Lane]:
-        return [
-            lane
-            for cache, written_then in self._young.get(key) or self._old.get(key, ())
-            if (lane := cache.lane) is not None
-            and cache.written_tokens - written_then < (lane.replica.traits.kv_tokens or _UNKNOWN_KV_TOKENS)
-        ]
+    def _add_holders(self, key: int, found: dict[Lane, float], tokens: float) -> bool:
+        """Notes `tokens` for each lane that should still have the block. Says whether any should."""
+        held = False
+        for cache, written_then in self._young.get(key) or self._old.get(key, ()):
+            if lane := cache.lane:
+                room = lane.replica.traits.kv_tokens or _UNKNOWN_KV_TOKENS
+                if cache.written_tokens - written_then < room:
+                    found[lane], held = tokens, True
+        return held

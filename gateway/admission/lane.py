@@ -38,9 +38,6 @@ class Lane:
             speed *= _COLD_SPEED + (1 - _COLD_SPEED) * age_s / WARM_UP_S
         return speed
 
-    def fits(self, ticket: Ticket) -> bool:
-        return self._fits_beside(self.replica.inflight, self.kv_tokens, ticket)
-
     def batch_in_the_way(self, ticket: Ticket) -> list[Ticket]:
         """The youngest batch requests whose pausing would make room for it, or none if that cannot."""
         sequences, kv_tokens, victims = self.replica.inflight, self.kv_tokens, []
@@ -49,11 +46,11 @@ class Lane:
                 victims.append(other)
                 sequences -= other.sequences
                 kv_tokens -= other.kv_tokens
-                if self._fits_beside(sequences, kv_tokens, ticket):
+                if self.fits_beside(sequences, kv_tokens, ticket):
                     return victims
         return []
 
-    def _fits_beside(self, sequences: int, kv_tokens: int, ticket: Ticket) -> bool:
+    def fits_beside(self, sequences: int, kv_tokens: int, ticket: Ticket) -> bool:
         slots = self.slots
         if not sequences:  # however wide or long it is, it can run alone
             others = self.replica.inflight_elsewhere
@@ -67,19 +64,19 @@ class Lane:
         room = self.replica.traits.kv_tokens
         return room is None or kv_tokens + ticket.kv_tokens <= room * self.kv_share
 
-    def book(self, ticket: Ticket, prefill_units: float, now: float) -> None:
+    def book(self, ticket: Ticket, now: float) -> None:
         self.total(now)
-        replica = self.replica
+        replica, prefill_units = self.replica, ticket.prefill_units
         work = Work(ticket.prompt_tokens, ticket.sequences, ticket.units, ticket.streaming, now)
         ticket.lane, ticket.work = self, work
         self.tickets[ticket] = replica.work[work] = None
         replica.inflight += work.sequences
         replica.units += work.units
         self.kv_tokens += ticket.kv_tokens
-        ticket.was_first_in_line = self.prefill_until <= now
+        ticket.was_first_in_line = first = self.prefill_until <= now
         ticket.prefill_mark = self.prefill_units = self.prefill_units + prefill_units
         reading_s = prefill_units / replica.capacity * (1.0 if ticket.streaming else _UNSEEN_MARGIN)
-        self.prefill_until = max(now, self.prefill_until) + reading_s
+        self.prefill_until = (now if first else self.prefill_until) + reading_s
 
     def prefilled(self, ticket: Ticket, now: float, just_now: bool) -> None:
         """Prompts are read in order, so only later ones are left. This keeps errors from adding up."""

@@ -59,7 +59,7 @@ class Router:
 
     def reopen(self, lane: Lane) -> None:
         """Keeps the list of lanes with a free slot true, after a change to this one."""
-        is_open = lane.replica.inflight < lane.slots and lane.replica.state is State.READY
+        is_open = lane.replica.inflight < lane.slots and lane in self.ready
         if is_open != lane.open:
             lane.open = is_open
             if is_open:
@@ -88,7 +88,7 @@ class Router:
                 self._open, ticket, cached, cost, now
             )
         if best is not None:
-            ticket.cached_tokens = min(hashed.get(best, 0.0), ticket.prompt_tokens)
+            ticket.cached_tokens = hashed.get(best, 0.0)
         return best
 
     def allows(self, lane: Lane, ticket: Ticket) -> bool:
@@ -104,15 +104,18 @@ class Router:
         self, lanes: Iterable[Lane], ticket: Ticket, cached: dict[Lane, float], cost: CostModel, now: float
     ) -> Lane | None:
         best, least = None, math.inf
-        whole = ticket.prefill_units(cost)
+        whole = ticket.prefill(cost)
         choosy = ticket.version is not None or ticket.avoid is not None
         for lane in lanes:
-            saved = cached.get(lane)
-            own = ticket.prefill_units(cost, min(saved, ticket.prompt_tokens)) if saved else whole
+            own = ticket.prefill(cost, cached[lane]) if lane in cached else whole
             replica = lane.replica
             delay = (own + _RUNNING_WORK_DELAY * (replica.units + replica.units_elsewhere)) / lane.speed(now)
             if lane.prefill_until > now:
                 delay += lane.prefill_until - now
-            if delay < least and lane.fits(ticket) and (not choosy or self.allows(lane, ticket)):
+            if (
+                delay < least
+                and lane.fits_beside(replica.inflight, lane.kv_tokens, ticket)
+                and (not choosy or self.allows(lane, ticket))
+            ):
                 best, least = lane, delay
         return best

@@ -36,7 +36,8 @@ class Ticket(Struct, eq=False):
     tenant: str = ""
     weight: float = 1.0
     prefix: Sequence[int] = ()  # hashes of the prompt's ever longer beginnings
-    prefix_tokens: Sequence[float] = ()  # the length of each
+    prefix_bytes: Sequence[int] = ()  # the length of each
+    tokens_a_byte: float = 1.0
     session: int | None = None
     version: str | None = None  # an answer that has begun can go on only within its version
     avoid: Replica | None = None  # taken only when no other replica is ready
@@ -47,7 +48,9 @@ class Ticket(Struct, eq=False):
     """Whether a running batch request could give up its slot now and still end whole."""
 
     # What admission has made of it.
+    kv_tokens: int = 0
     units: float = 0.0
+    prefill_units: float = 0.0  # the part of them that reads its prompt
     arrived_units: float = 0.0  # as the demand figures have it
     cached_tokens: float = 0.0
     was_first_in_line: bool = False  # no other prompt should have been ahead of it on its replica
@@ -60,22 +63,24 @@ class Ticket(Struct, eq=False):
     work: Work | None = None
     refusal: Refusal | None = None
 
-    @property
-    def kv_tokens(self) -> int:
-        return int(self.prompt_tokens + self.output_tokens * self.sequences)
+    def __post_init__(self) -> None:
+        self.kv_tokens = int(self.prompt_tokens + self.output_tokens * self.sequences)
 
     def detach(self) -> None:
         """Lets go of its request, which refers back to it, so that no collection is needed to free them."""
         self.notify, self.can_pause, self.refusal = _nobody_waits, _always, None
 
-    def prefill_units(self, cost: CostModel, cached_tokens: float = 0.0) -> float:
+    def prefill(self, cost: CostModel, cached_tokens: float = 0.0) -> float:
         return cost.prefill(self.prompt_tokens, cached_tokens, self.prompts)
 
-    def total_units(self, cost: CostModel) -> float:
+    def price(self, cost: CostModel) -> float:
+        """Sets its units, for what is now thought to be cached. Never call it on one that is in a queue."""
+        self.prefill_units = cost.prefill(self.prompt_tokens, self.cached_tokens, self.prompts)
         decode = self.sequences * cost.decode(self.prompt_tokens / self.prompts, self.output_tokens)
-        return cost.prefill(self.prompt_tokens, self.cached_tokens, self.prompts) + decode
+        self.units = self.prefill_units + decode
+        return self.units
 
-    def used_units(self, cost: CostModel, prompt: int, output: int, cached: float | None = None) -> float:
+    def used_units(self, cost: CostModel, prompt: int, output: float, cached: float | None = None) -> float:
         """From the tokens that the replica counted. Few replicas say how many were cached."""
         cached = min(prompt, self.cached_tokens if cached is None else cached)
         decode = self.sequences * cost.decode(prompt / self.prompts, output / self.sequences)

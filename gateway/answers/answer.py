@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.answers.stencil import Stencil
 from gateway.answers.usage import Usage
 from gateway.request import Edits, Request
 from gateway.wire.events import payload
@@ -53,6 +54,7 @@ class Answer(ABC):
         self.leg_over = False
         self.tokens_seen = 0  # on all legs, sent or not: each is evidence of life
         self.may_fall_silent = False  # a parser in the replica may be keeping tokens back
+        self.stencil: Stencil | None = None  # which may take the next event in place of `take`
         self._seed: int | None = None
 
     @abstractmethod

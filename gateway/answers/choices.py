@@ -1,9 +1,7 @@
 """A streamed chat or completion."""
 
-import re
+from functools import cached_property
 from typing import Any
-
-import msgspec
 
 from gateway.answers.answer import (
     WRONG_SHAPE,
@@ -15,18 +13,18 @@ from gateway.answers.answer import (
     parse,
     raise_unless_clients_fault,
 )
-from gateway.answers.chunk import Chunk, decode_chunk, id_list
+from gateway.answers.chunk import Chunk, decode_chunk, id_list, is_only_text
 from gateway.answers.plans import Plan, needs_replay, plans
 from gateway.answers.splice import Splice
-from gateway.answers.transcript import Transcript
+from gateway.answers.stencil import Stencil
+from gateway.answers.transcript import NO_LIMIT, Overrun, Transcript
 from gateway.answers.usage import Usage, find_usage
+from gateway.answers.voice import Voice, without_ids
+from gateway.errors import Api
 from gateway.request import Edits, Request
 from gateway.wire.events import payload
 
-# Quotes inside a JSON string are escaped, so no text can match. It covers prompt_token_ids too.
-_hide_ids = re.compile(rb'token_ids":\s*\[[^\]]*\]').sub
 _MOST_CHOICES = 4096
-_IDENTITY = ("id", "object", "created", "model")
 
 
 class ChoicesAnswer(Answer):
@@ -40,7 +38,6 @@ class ChoicesAnswer(Answer):
         self._is_vllm = False
         self._transcripts: list[Transcript] = []
         self._first_event = b""
-        self._identity: dict[str, Any] = {}
         self._prompt_tokens: int | None = None
         self._reported: Usage | None = None
         self._usage_sent = False
@@ -49,16 +46,14 @@ class ChoicesAnswer(Answer):
         self._splice: Splice | None = None
         self._plans: list[Plan] = []
         self._planned_at = -1
+        self._stencilled: bool | None = None  # whether the last stencil was tried for reasoning
 
     def begin(self, returns_token_ids: bool) -> Edits:
         request = self.request
-        self._transcripts = [
-            Transcript() for _ in range(min(request.choices * request.prompts, _MOST_CHOICES))
-        ]
+        count, limit = min(request.choices * request.prompts, _MOST_CHOICES), _stated_limit(request)
+        self._transcripts = [Transcript(limit=limit) for _ in range(count)]
         self._first_event, self._prompt_tokens = b"", None
         self._new_leg()
-        if not request.stream:
-            return {}  # it is simply sent again, and its response is passed on as it is
         hides_reasoning = "include_reasoning" in request.fields and not request.get("include_reasoning")
         # Asked for ids, vLLM leaves the prompt's text out of an echo.
         by_ids = returns_token_ids and self.continuable and not (hides_reasoning or request.flag("echo"))
@@ -86,6 +81,7 @@ class ChoicesAnswer(Answer):
                 self._end_in_error(chunk.error, event, out)
             elif self._must_hold(chunk):
                 self._held.append((chunk, event))
+                self.stencil = self._stencilled = None
             else:
                 if self._held:
                     self._release(out)
@@ -118,10 +114,14 @@ class ChoicesAnswer(Answer):
         return Prospect.LIKELY if by_ids or self.repeatable else Prospect.SLIM
 
     def close(self, out: list[bytes]) -> None:
-        if self.complete or not all(transcript.finished for transcript in self._transcripts):
+        if self.complete or not all(t.finished or len(t.ids) == t.limit for t in self._transcripts):
             return
+        for index, transcript in enumerate(self._transcripts):
+            if not transcript.finished:  # it has all that it asked for, whatever the replica thinks
+                transcript.finished = True
+                out.append(self._voice.out_of_tokens(self.request.route.api, index))
         if self._wants_usage and not self._usage_sent and self.usage().input_tokens is not None:
-            out.append(self._encode({"choices": [], "usage": self._whole_usage({})}))
+            out.append(self._voice.event({"choices": [], "usage": self._whole_usage({})}))
         out.append(b"data: [DONE]")
         self.complete = True
 
@@ -136,7 +136,7 @@ class ChoicesAnswer(Answer):
     def _new_leg(self) -> None:
         self._held.clear()
         self._calling.clear()
-        self._splice = self._reported = None
+        self._splice = self._reported = self.stencil = self._stencilled = None
         self.leg_over = False
 
     def _make_plans(self) -> list[Plan]:
@@ -183,13 +183,21 @@ class ChoicesAnswer(Answer):
                 self._usage_sent = True
                 if "stream_options" in self._edits:  # otherwise the client or the replica's flags asked
                     return
-        if not self._wants_ids and "return_token_ids" in self._edits:
+        hides_ids = not self._wants_ids and "return_token_ids" in self._edits
+        if len(self._transcripts) == 1 and self._stencilled is not self._transcripts[0].thinking:
+            self._cut_stencil(chunk, event, hides_ids)
+        if hides_ids:
             if b'"delta":{},"logprobs":null,"finish_reason":null' in event:
                 return  # vLLM sends this only to carry ids
-            event = _hide_ids(b'token_ids":null', event)
+            event = without_ids(event)
         if not self._first_event and chunk.choices:
             self._first_event = event
         out.append(event)
+
+    def _cut_stencil(self, chunk: Chunk, event: bytes, hides_ids: bool) -> None:
+        if is_only_text(chunk):
+            self._stencilled = self._transcripts[0].thinking
+            self.stencil = Stencil.cut_from(event, self._transcripts[0], hides_ids)
 
     def _record(self, chunk: Chunk) -> None:
         for choice in chunk.choices or ():
@@ -211,6 +219,8 @@ class ChoicesAnswer(Answer):
                     )
             except OverflowError:
                 raise Cut(Fault.GARBLED, "it sent an impossible token id") from None
+            except Overrun:
+                raise Cut(Fault.GARBLED, "it ran past the request's limit on tokens") from None
             if choice.finish_reason is not None:
                 transcript.finished = True
                 if choice.usage and len(self._transcripts) == 1:
@@ -225,8 +235,8 @@ class ChoicesAnswer(Answer):
             if not chunk.choices and self._wants_usage and all(t.finished for t in self._transcripts):
                 is_new = self._usage_sent = True
         if is_new:
-            event = self._encode(document)
-            out.append(event if self._wants_ids else _hide_ids(b'token_ids":null', event))
+            event = self._voice.event(document)
+            out.append(event if self._wants_ids else without_ids(event))
 
     def _note_leg_usage(self, plan: Plan, leg: Usage) -> None:
         if plan.index is None:
@@ -250,14 +260,9 @@ class ChoicesAnswer(Answer):
             "completion_tokens": usage.output_tokens,
         }
 
-    def _encode(self, document: dict[str, Any]) -> bytes:
-        if not self._identity:
-            try:
-                first = parse(payload(self._first_event) or b"{}") or document
-            except Cut:  # it was passed on, since the fields that are read were sound
-                first = document
-            self._identity = {name: first[name] for name in _IDENTITY if name in first}
-        return b"data: " + msgspec.json.encode(self._identity | document | self._identity)
+    @cached_property
+    def _voice(self) -> Voice:
+        return Voice(self._first_event)
 
     def _end_leg(self, out: list[bytes]) -> None:
         self.leg_over = True
@@ -273,3 +278,10 @@ class ChoicesAnswer(Answer):
             raise Cut(Fault.MISMATCH, "it refused the request to go on")
         out += (event, b"data: [DONE]")
         self.complete = self.leg_over = True
+
+
+def _stated_limit(request: Request) -> int:
+    """Only one that the client gave, in a field that its route is sure to honour."""
+    name = request.limit_field
+    honoured = name == "max_tokens" or (name == "max_completion_tokens" and request.route.api is Api.CHAT)
+    return request.max_tokens if request.max_tokens and honoured and name in request.fields else NO_LIMIT

@@ -36,3 +36,14 @@ decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 def id_list(raw: Raw) -> bytes | None:
     return bytes(raw) if len(raw) > 2 and memoryview(raw)[0] == ord("[") else None
+
+
+def is_only_text(chunk: Chunk) -> bool:
+    """Whether an event adds text to the first choice, and says nothing else."""
+    match chunk:
+        case Chunk(choices=[Choice(index=0, finish_reason=None) as choice], usage=None):
+            if (delta := choice.delta) is None:
+                return bool(choice.text) and id_list(choice.prompt_token_ids) is None
+            text = delta.content or delta.reasoning or delta.reasoning_content
+            return bool(text) and delta.role is None and not delta.tool_calls
+    return False

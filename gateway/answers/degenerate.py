@@ -7,6 +7,7 @@ client until the replica has been checked, so that the answer can still go on wh
 import re
 
 _ODD_EVENT = re.compile(rb'"(?:content|text|delta|reasoning\w*|thinking)":\s*"!+"|"token_ids":\s*\[0[],]')
+_BANG = ord("!")  # one byte is found ten times as fast as two
 _DOUBTFUL_RUN = 3
 _LONGEST_CYCLE_BYTES = 16
 _CYCLING_BYTES = 192
@@ -53,11 +54,11 @@ class OddRun:
 
 
 def may_hold_odd_token(data: bytes) -> bool:
-    return b'"!' in data or b"[0" in data
+    return (_BANG in data and b'"!' in data) or data.find(b"[0") >= 0
 
 
 def ends_in_odd_run(response: bytes) -> bool:
-    return b'!!!!"' in response
+    return _BANG in response and b'!!!!"' in response
 
 
 def cycles(tail: bytes) -> bool:

@@ -18,6 +18,7 @@ _GRAMMAR_FIELDS = (
     "json_schema", "regex", "ebnf",
 )  # fmt: skip
 _WHOLE_PROMPT_FIELDS = ("echo", "truncate_prompt_tokens", "use_beam_search", "prompt_embeds", "suffix")
+_REPLAY_FIELDS = frozenset(_GRAMMAR_FIELDS + _WHOLE_PROMPT_FIELDS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +37,8 @@ def needs_replay(request: Request) -> bool:
     """A grammar starts afresh on a new replica, and some options would treat the answer as prompt."""
     if request.prompts > 1:
         return True
-    fields, get = request.fields, request.get
-    if any(name in fields and get(name) for name in _GRAMMAR_FIELDS + _WHOLE_PROMPT_FIELDS):
+    get = request.get
+    if any(map(get, _REPLAY_FIELDS.intersection(request.fields))):
         return True
     shape, choice = get("response_format"), get("tool_choice")
     has_grammar = isinstance(shape, dict) and shape.get("type") != "text"

@@ -4,6 +4,12 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+NO_LIMIT = 2**29
+
+
+class Overrun(ValueError):
+    """The replica has generated more than it was asked for."""
+
 
 @dataclass(slots=True, eq=False)
 class Transcript:
@@ -19,6 +25,7 @@ class Transcript:
     # Of the latest leg.
     tokens_before: int = 0
     tokens: int = 0
+    limit: int = NO_LIMIT  # on its ids, since no other count is exact
     prompt_ids: bytes | None = None  # as JSON
     ids: "array[int]" = field(default_factory=lambda: array("I"))
     _marks: "array[int]" = field(default_factory=lambda: array("I"))
@@ -33,28 +40,40 @@ class Transcript:
 
     def new_leg(self, tokens_before: int) -> None:
         self.delivered_tokens = max(self.delivered_tokens, self.tokens_before + self.tokens)
-        self.tokens_before, self.tokens, self.prompt_ids = tokens_before, 0, None
+        self.tokens_before, self.tokens, self.limit, self.prompt_ids = tokens_before, 0, NO_LIMIT, None
         del self.ids[:], self._marks[:]
 
     def add(self, content: str | None, reasoning: str | None, ids: list[int] | None) -> None:
-        if ids:
-            self.ids.extend(ids)
-            self.tokens += len(ids)
-        elif content is not None or reasoning:  # a token inside a character has empty text
-            self.tokens += 1
-        if reasoning:
-            self._turn(thinking=True)
+        if content and reasoning:
             self.reasoning += reasoning.encode()
-        if content:
-            if self.thinking:
-                self._turn(thinking=False)
-            self.content += content.encode()
+            self._turn(thinking=True)
+        if text := content or reasoning:
+            self.add_text(text, not content, ids)
+        elif ids:
+            if len(self.ids) + len(ids) > self.limit:
+                raise Overrun
+            self.ids.fromlist(ids)
+            self.tokens += len(ids)
+        elif content is not None:  # a token inside a character has empty text
+            self.tokens += 1
+
+    def add_text(self, text: str, thinking: bool, ids: list[int] | None) -> None:
+        count = 1
+        if ids:
+            count = len(ids)
+            if len(self.ids) + count > self.limit:
+                raise Overrun
+            self.ids.fromlist(ids)
+        self.tokens += count
+        if thinking is not self.thinking:
+            self._turn(thinking)
+        kept = self.reasoning if thinking else self.content
+        kept += text.encode()
         # Continued from inside a character, vLLM echoes the whole prompt. Only a token that brought
         # text is known to end one, and of several in one event it may not have been the last.
-        text = content or reasoning
-        if text and (not ids or len(ids) == 1) and text[-1] != "\ufffd":
+        if count == 1 and text[-1] != "\ufffd":
             self._marks.append(self.tokens)
-            self._marks.append(len(self.content if content else self.reasoning))
+            self._marks.append(len(kept))
 
     def marks(self) -> Iterator[tuple[int, int]]:
         """Points to go on from, latest first: tokens of this leg, and bytes of `text` by then."""

@@ -7,6 +7,10 @@ from msgspec import Struct
 _COUNT = re.compile(
     rb'"(prompt|input|completion|output|cached|cache_(?:read|creation)_input)_tokens":\s*(\d{1,9})'
 )
+_PLAIN = re.compile(  # vLLM's usual form, which one match reads in a third of the time
+    rb'"usage":\{"prompt_tokens":(\d{1,9}),"total_tokens":\d+,"completion_tokens":(\d{1,9})'
+    rb'(?:\}|,"prompt_tokens_details":(?:null|\{"cached_tokens":(\d{1,9})))'
+)
 _USAGE_BYTES = 1024
 
 
@@ -22,7 +26,11 @@ def find_usage(document: bytes) -> Usage | None:
     Quotes inside a JSON string are escaped, so an answer's text cannot pass for it.
     """
     start = document.rfind(b'"usage"')
-    counts = dict(_COUNT.findall(document, start, start + _USAGE_BYTES)) if start >= 0 else None
+    if start < 0:
+        return None
+    if plain := _PLAIN.match(document, start):
+        return Usage(int(plain[1]), int(plain[2]), int(plain[3]) if plain[3] else None)
+    counts = dict(_COUNT.findall(document, start, start + _USAGE_BYTES))
     if not counts:
         return None
     given = counts.get(b"prompt") or counts.get(b"input")

@@ -48,7 +48,8 @@ class ClientConnection(asyncio.Protocol):
 
         # The requests that have arrived. The first is running.
         self._arrived: deque[tuple[Exchange, Handler]] = deque()
-        self._task: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None  # runs them all, which is cheaper than one for each
+        self._next_request: asyncio.Future[None] | None = None
         self._paused_at: float | None = None
         self._refused_at: float | None = None
 
@@ -66,6 +67,7 @@ class ClientConnection(asyncio.Protocol):
         self._arrived.clear()
         if self._task is not None:
             self._task.cancel()
+        self._task = self._next_request = None
         del self._parser  # it refers to this, and the cycle would outlive the connection
 
     def data_received(self, data: bytes) -> None:
@@ -101,7 +103,7 @@ class ClientConnection(asyncio.Protocol):
     # From the parser.
 
     def on_message_begin(self) -> None:
-        self._arriving = Exchange(self._transport)
+        self._arriving = Exchange(self._transport, self._listener.loop)
         self._began_at = self._heard_at
         self._head_bytes = self._unparsed_bytes = 0
 
@@ -154,7 +156,10 @@ class ClientConnection(asyncio.Protocol):
         self._arriving, self._handler, self._body_bytes = None, None, 0
         self._arrived.append((exchange, handler))
         if self._task is None:
-            self._run_next()
+            self._task = self._listener.loop.create_task(self._run_all())
+        elif self._next_request is not None:
+            self._next_request.set_result(None)
+            self._next_request = None
         elif len(self._arrived) > _MOST_PIPELINED:
             self._transport.pause_reading()
 
@@ -164,7 +169,7 @@ class ClientConnection(asyncio.Protocol):
     def busy(self) -> bool:
         """One that has just been answered counts: its client's next request may be on its way."""
         just_used = time.monotonic() - self._heard_at < _REUSED_WITHIN_S
-        return self._task is not None or self._arriving is not None or just_used
+        return bool(self._arrived) or self._arriving is not None or just_used
 
     def review(self, now: float) -> None:
         """Ends the connection if its client has overstayed a limit."""
@@ -172,7 +177,7 @@ class ClientConnection(asyncio.Protocol):
         if self._paused_at is not None:
             if now - self._paused_at > limits.slow_client_s:
                 self._transport.abort()
-        elif self._task is not None:
+        elif self._arrived:
             return
         elif self._refused_at is not None:
             if now - self._refused_at > _LINGER_S:
@@ -196,16 +201,25 @@ class ClientConnection(asyncio.Protocol):
             self._arrived[0][0].refuse(refusal)
         if self._task is not None:
             self._task.cancel()
+        self._next_request = None
         self._transport.close()
 
     def _read_on(self) -> None:
         if not self._transport.is_closing():
             self._transport.resume_reading()
 
-    def _run_next(self) -> None:
-        self._task = self._listener.loop.create_task(self._run(*self._arrived[0]))
+    async def _run_all(self) -> None:
+        while await self._run(*self._arrived[0]):
+            if self._arrived:
+                self._transport.resume_reading()
+                await asyncio.sleep(0)  # so that a client cannot keep the loop to itself by pipelining
+            else:
+                self._next_request = self._listener.loop.create_future()
+                await self._next_request
+        self._transport.close()
 
-    async def _run(self, exchange: Exchange, handler: Handler) -> None:
+    async def _run(self, exchange: Exchange, handler: Handler) -> bool:
+        """Says whether the connection can take another request."""
         exchange.paused = self._paused_at is not None
         exchange.keep_alive &= not self._listener.draining
         try:
@@ -217,16 +231,12 @@ class ClientConnection(asyncio.Protocol):
                 "A request failed in the gateway", extra={"request_id": exchange.request_id.decode()}
             )
             exchange.refuse(Refusal(500, "gateway_fault", "Tidegate failed. Its log has the cause."))
-        self._task, self._heard_at = None, time.monotonic()
+        self._heard_at = time.monotonic()
         self._arrived.popleft()
         self._listener.held_bytes -= len(exchange.body)
         if self._paused_at is not None:
             self._listener.note_unread(self, self._transport.get_write_buffer_size())
-        if not exchange.keep_alive or self._transport.is_closing():
-            self._transport.close()
-        elif self._arrived:
-            self._transport.resume_reading()
-            self._run_next()
+        return exchange.keep_alive and not self._transport.is_closing()
 
     def _flow(self, paused_at: float | None) -> None:
         self._paused_at = paused_at
@@ -238,7 +248,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _refuse(self, refusal: Refusal) -> None:
         """Answers before the request has all arrived, so the connection cannot be used again."""
-        exchange = self._arriving or Exchange(self._transport)
+        exchange = self._arriving or Exchange(self._transport, self._listener.loop)
         self._drop_arriving()
         self._refused_at = time.monotonic()
         self._listener.refused[refusal.code] += 1

@@ -13,12 +13,12 @@ _KEEP_ALIVE_S = 3.0
 
 class Exchange:
     __slots__ = (
-        "_transport", "api", "body", "chunked", "finished", "headers", "keep_alive", "method", "on_flow",
-        "path", "paused", "quiet_since", "request_id", "started",
+        "_transport", "api", "body", "chunked", "finished", "headers", "keep_alive", "loop", "method",
+        "on_flow", "path", "paused", "quiet_since", "request_id", "started",
     )  # fmt: skip
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self.loop = transport, loop
         self.method = b""
         self.path = b""
         self.headers: dict[bytes, bytes] = {}  # by lower-case name

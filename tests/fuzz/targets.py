@@ -117,7 +117,8 @@ def _capture(name):
     return line.split()[1], content, body
 
 
-_STREAMS = [_capture(path.name) for path in sorted(CAPTURES.glob("*-stream*.txt"))]
+STREAMS = {path.name: _capture(path.name) for path in sorted(CAPTURES.glob("*-stream*.txt"))}
+_STREAMS = list(STREAMS.values())
 
 
 def request_body(data):
@@ -157,6 +158,40 @@ def answers(data):
         assert answer.usage().output_tokens >= 0 and all(isinstance(event, bytes) for event in sent)
         if answer.complete:
             break
+
+
+def relayed(answer, reads, use_stencil):
+    """What the client gets of a first leg, and how many of its events took the short way."""
+    framer, out, short = Framer(2**20), [], 0
+    with contextlib.suppress(Cut):
+        for read in reads:
+            if answer.leg_over:
+                break
+            if (
+                use_stencil
+                and answer.stencil
+                and not framer.in_event
+                and (event := answer.stencil.take(read))
+            ):
+                out += framer.feed(event)
+                short += 1
+                continue
+            for event in framer.feed(read):
+                if not answer.leg_over:
+                    answer.take(event, out)
+    return out, short
+
+
+def stencils(data):
+    """The short way changes neither what the client gets nor what is kept of it."""
+    path, body, _ = _STREAMS[sum(data[:1]) % len(_STREAMS)]
+    results = []
+    for use_stencil in True, False:
+        answer = answer_for(parse(ROUTES[path], body), continuable=True)
+        answer.begin(returns_token_ids=True)
+        out, _ = relayed(answer, data[1:].split(BREAK), use_stencil)
+        results.append((out, answer.usage(), answer.tail(), answer.prospect()))
+    assert results[0] == results[1]
 
 
 def metrics(data):
@@ -223,6 +258,10 @@ SEEDS = {
     client_connection: _REQUESTS,
     request_body: [body for _, body, _ in _STREAMS],
     answers: [legs for number, (_, _, stream) in enumerate(_STREAMS) for legs in _legs(number, stream)],
+    stencils: [
+        bytes([number]) + stream.replace(b"\n\n", b"\n\n" + BREAK)
+        for number, (_, _, stream) in enumerate(_STREAMS)
+    ],
     metrics: _METRICS,
     traces: _TRACES,
     kernel_lines: _KERNEL,

@@ -66,9 +66,9 @@ async def test_of_clients_that_do_not_read_whole_responses_the_oldest_is_dropped
     size = 24 * 2**20  # far more than the sockets take
     async with rig(Scripted(response(body=b" " * size)), limits={"held": "32MiB"}) as r:
         first, _ = await r.raw(post(chat()))
-        await until(lambda: r.model.tally.requests.total() == 1)
+        await until(lambda: sum(r.model.tally.requests.values()) == 1)
         second, _ = await r.raw(post(chat()))
-        await until(lambda: r.model.tally.requests.total() == 2)
+        await until(lambda: sum(r.model.tally.requests.values()) == 2)
         await second.readuntil(b"\r\n\r\n")
         await second.readexactly(size)
         with pytest.raises((asyncio.IncompleteReadError, ConnectionError)):

@@ -48,6 +48,26 @@ async def test_each_event_reaches_the_client_before_the_next_is_made():
             assert event(word, novel={"a": 1}) in await reader.readuntil(b"\n\n\r\n")
 
 
+async def test_a_read_that_looks_like_a_whole_event_is_not_taken_for_one_in_the_middle_of_another():
+    reads = [event("a"), b": a comment that ends with ", event("b"), event("c", "stop"), b"data: [DONE]\n\n"]
+
+    async def one_by_one(writer):
+        writer.write(STREAM_HEAD)
+        for read in (*reads, b""):
+            writer.write(chunk(read))
+            await asyncio.sleep(0.02)
+
+    async with rig(Scripted(one_by_one)) as r:
+        assert (await r.http.post(CHAT, json=chat(stream=True))).content == b"".join(reads)
+
+
+async def test_a_replica_that_ignores_max_tokens_is_stopped_at_it():
+    async with rig(fast()) as r:
+        r.servers[0].inject("runaway")
+        assert exact_flaw(await r.client.ask(chat(stream=True))) is None
+        await until(lambda: not r.servers[0].running)
+
+
 async def test_unknown_fields_pass_as_they_were_written():
     body = b'{"model":"sim", "novel": {"big": 123456789012345678901234567890, "f": 1.10}'
     async with rig(Scripted(response(body=b'{"novel":1}'))) as r:

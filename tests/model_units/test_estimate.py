@@ -6,9 +6,7 @@ from model_units.estimate import Habits
 def taught(text_bytes, input_tokens, output_tokens, limit):
     habits = Habits()
     for _ in range(300):
-        habits.learn_input(text_bytes, input_tokens)
-        habits.learn_output(output_tokens, limit)
-        habits.lessons += 1
+        habits.learn(text_bytes, 0, input_tokens, output_tokens, limit)
     return habits
 
 
@@ -26,8 +24,7 @@ def test_a_limit_counts_for_as_much_as_this_tenant_uses_of_its_limits():
 def test_small_limits_that_are_reached_say_little_of_large_ones():
     habits = Habits()
     for limit, tokens in [(16, 16), (32_000, 300)] * 100:
-        habits.learn_output(tokens, limit)
-        habits.lessons += 1
+        habits.learn(0, 0, None, tokens, limit)
     assert habits.expected_output(16) == 16
     assert habits.expected_output(32_000) == pytest.approx(300, rel=0.1)
 
@@ -39,7 +36,6 @@ def test_a_tenants_first_limit_is_not_taken_at_its_word():
 def test_estimates_learn_what_an_image_takes_and_keep_it_apart_from_the_text():
     habits = Habits()
     for _ in range(300):
-        habits.learn_input(400, 100 + 2 * 2500, images=2)
-        habits.lessons += 1
+        habits.learn(400, 2, 100 + 2 * 2500, None, None)
     assert habits.input_tokens(400, images=1) == pytest.approx(2600, rel=0.02)
     assert habits.input_tokens(400) == 101

@@ -21,19 +21,15 @@ _TOTALS = (
     "arrived", "arrived_units", "refused", "refused_units", "late", "late_units", "settled_units",
     "slot_seconds",
 )  # fmt: skip
-_LEVELS = ("queued", "queued_units", "queued_batch", "queued_batch_units", "inflight")
+_LEVELS = ("queued", "queued_batch", "inflight")
 
 
 class SharedModel:
     def __init__(self, served: ServedModel, roll: Roll, facts: Facts, now: float) -> None:
         self.served = served
         self.stirred = True  # something has changed that the others should hear of soon
-        self._pool, self._admission, self._roll, self._facts = (
-            served.pool,
-            served.model.admission,
-            roll,
-            facts,
-        )
+        self._pool, self._admission = served.pool, served.model.admission
+        self._roll, self._facts = roll, facts
         self._router = self._admission.router
         self._lanes: dict[str, SharedLane] = {}
         self._copier, self._appetite = Copier(self._pool), slots.Appetite()
@@ -128,19 +124,14 @@ class SharedModel:
         ready = sorted(replica.id for replica in pool.in_state(State.READY))
         wants = {name: news.want for name, news in others.items()} | {roll.name: self._appetite.want}
         span = slots.span(roll.name, wants, sum(pool.slots(pool.replicas[name]) for name in ready))
-        places, agreed, heard_by_all = (
-            {name: i for i, name in enumerate(ready)},
-            roll.agreed(),
-            roll.heard_by_all(),
-        )
+        places = {name: place for place, name in enumerate(ready)}
+        agreed, heard_by_all = roll.agreed(), roll.heard_by_all() if roll.joined else 0
         for name, shared in self._lanes.items():
             replica, claim = shared.lane.replica, shared.claim
             loads = [load for news in others.values() if (load := news.loads.get(name))]
-            shared.tally(loads, heard_by_all if roll.joined else 0, now)
+            shared.tally(loads, heard_by_all, now)
             whole, before = pool.slots(replica), claim.aim
-            aim = slots.part(span, whole, places[name], len(ready)) if name in places else 0
-            if not roll.joined:
-                aim = 0
+            aim = slots.part(span, whole, places[name], len(ready)) if roll.joined and name in places else 0
             unclaimed = whole - sum(load.claim for load in loads)
             claim.update(aim, unclaimed, whole - replica.inflight_elsewhere, agreed, roll.serial + 1)
             self._router.grant(shared.lane, claim.limit)

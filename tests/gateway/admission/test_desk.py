@@ -164,7 +164,7 @@ class World:
 
     def offer(self, n):
         ticket = Ticket(1 + n % 9000, n % 300, 1 + n % 7 // 5 * 3, rank=n % 3 - 1, tenant=str(n % 4))
-        units = self.admission.price(ticket)
+        units = ticket.price(self.admission.cost)
         if self.quota.reserve(units, self.now) is None:
             self.open[ticket] = units
             self.admission.offer(ticket, self.now, wait=n % 11 > 0)
@@ -215,7 +215,7 @@ def test_slots_units_and_quota_return_to_zero_however_requests_end(steps, target
     for ticket in list(world.open):
         world.end(ticket, None)
     demand = world.pool.demand
-    assert (demand.inflight, demand.queued, demand.queued_units, demand.queued_batch) == (0, 0, 0, 0)
+    assert (demand.inflight, demand.queued, demand.queued_batch) == (0, 0, 0)
     assert {(x.replica.inflight, x.replica.units, len(x.replica.work), x.kv_tokens) for x in lanes} <= {
         (0, 0, 0, 0)
     }

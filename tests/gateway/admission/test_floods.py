@@ -16,6 +16,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 _serials = itertools.count()
 
 
+class Recorder:
+    def __init__(self, reports):
+        self.observe = reports.append
+
+    def wants(self, troubled):
+        return True
+
+
 def ask(r, words, tokens, headers, stream=True):
     text = f"{next(_serials)}" + " the" * words
     return r.client.ask(chat(text, stream=stream, max_tokens=tokens, ignore_eos=True), headers=headers)
@@ -37,7 +45,7 @@ async def test_an_interactive_request_does_not_wait_behind_a_batch_flood(slots, 
     """The batch answers outlast the test, so a burst wider than the spare slots can run only by pauses."""
     replica, reports, burst = SimulatedReplica(max_num_seqs=slots, speed=0.2), [], slots // 4 + 1
     async with rig(replica, slots=slots, queue={"timeout": "1h"}) as r, running() as start:
-        r.gateway.observers.append(reports.append)
+        r.gateway.observers.append(Recorder(reports))
         for _ in range(10 * slots):
             start(ask(r, 20, 4000, {"x-tidegate-priority": "batch"}))
         for _ in range(3):
@@ -68,7 +76,7 @@ async def test_a_greedy_tenant_leaves_an_equal_one_its_half(more, longer, stream
             for _ in range(clients):
                 start(keep_asking(tenant, words))
         await until(lambda: r.model.pool.demand.queued >= 15 * more, 100)
-        r.gateway.observers.append(reports.append)
+        r.gateway.observers.append(Recorder(reports))
         await until(lambda: len(reports) >= 600, 250)
         units = Counter()
         for report in reports[100:]:

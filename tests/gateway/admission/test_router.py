@@ -11,7 +11,7 @@ from tests.gateway.admission.desk_rig import WARM, add_replica, desk, offer
 def conversation(name, blocks=8):
     return {
         "prefix": [name * 100 + n for n in range(blocks)],
-        "prefix_tokens": [1000 * (n + 1) for n in range(blocks)],
+        "prefix_bytes": [1000 * (n + 1) for n in range(blocks)],
     }
 
 
