@@ -19,7 +19,7 @@ async def process():
     yield process
     if process.returncode is None:
         process.kill()
-    await process.wait()
+    await process.communicate()  # an orphan's end closes the pipe, which must not outlive the loop
 
 
 async def test_a_poison_request_ends_the_process(process):
