@@ -9,7 +9,7 @@ from fastapi import Response
 
 
 def json_response(document: object) -> Response:
-    """FastAPI's own encoder would hold the event loop a hundred times as long."""
+    """FastAPI's own encoder would hold the event loop some thirty times as long."""
     return Response(msgspec.json.encode(document, enc_hook=str), media_type="application/json")
 
 

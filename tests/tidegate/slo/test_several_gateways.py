@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from fleet.replica import State
+from gateway.tally import OK
 from tests.fleet.waiting import until
 from tests.tidegate.team.gateways import open_site
 
@@ -40,8 +41,11 @@ async def test_every_gateway_reports_all_the_traffic_and_tells_the_same_story_of
 async def test_the_last_answers_of_a_gateway_that_stops_are_counted(tmp_path):
     async with open_site(tmp_path, gateways=2, replicas=1) as site:
         leader, leaving = site.gateways
-        await leaving.ask("hello")
-        await site.remove(leaving)
+        site.gateways.remove(leaving)
+        await leaving.service.gateway.listener.drain(0)
+        await site.heard_from(leaving)
+        leaving.service.models["sim"].model.tally.requests[0, OK] += 1  # after its last regular bulletin
+        await leaving.service.close(keep_replicas=False)
         await until(lambda: not leader.service.team.others)
         assert (await leader.report())["models"]["sim"]["answered"] == 1
 
