@@ -6,6 +6,7 @@ from time import monotonic
 
 from fleet.replica import State
 from gateway.admission.desk import Admission
+from gateway.admission.lane import Lane
 from gateway.admission.ticket import Ticket
 from gateway.answers.answer import Answer, Cut, Fault
 from gateway.answers.degenerate import OddRun, cycles, ends_in_odd_run, may_hold_odd_token
@@ -17,7 +18,8 @@ from gateway.wire.exchange import Exchange
 from gateway.wire.headers import for_client, from_provider
 from gateway.wire.upstream import Body, Break, Connection, Upstream
 
-_CYCLE_CHECK_TOKENS = 128
+_FIRST_ROUND_TOKENS = 8
+_ROUND_TOKENS = 64
 _LONE_ODD_TOKEN_S = 0.5
 _CHECK_WAIT_S = 6.0
 _DOUBT_LASTS_S = 5.0
@@ -51,7 +53,7 @@ _FAULTS = {
 class Attempt:
     __slots__ = (
         "_admission", "_bytes_left", "_connection", "_ended", "_exchange", "_framer", "_limits",
-        "_next_cycle_check", "_odd", "_parts", "_stencil", "_ticket", "answer", "body", "detail", "done",
+        "_next_round", "_odd", "_parts", "_stencil", "_ticket", "answer", "body", "detail", "done",
         "first_token_at", "headers", "lane", "lap", "last_token_at", "over", "sent_at", "source", "status",
         "was_paused", "work",
     )  # fmt: skip
@@ -85,7 +87,7 @@ class Attempt:
         self._bytes_left = limits.response_bytes
         self._stencil: Stencil | None = None  # the answer's, while the next read must begin the next event
         self._odd: OddRun | None = None
-        self._next_cycle_check = answer.tokens_seen + _CYCLE_CHECK_TOKENS
+        self._next_round = answer.tokens_seen + _FIRST_ROUND_TOKENS
         self._ended = False  # the replica has sent everything, and some of it is held
 
     @property
@@ -254,11 +256,17 @@ class Attempt:
                 self._admission.first_token(self._ticket, now)
         if lane is not None and work is not None:
             work.last_token_at = lane.last_token_at = lane.replica.last_life = now
-            if self.answer.tokens_seen >= self._next_cycle_check:
-                self._next_cycle_check += _CYCLE_CHECK_TOKENS
-                if cycles(self.answer.tail()):
-                    lane.replica.odd_output_at = now
-                    self._next_cycle_check *= 2
+            if self.answer.tokens_seen >= self._next_round:
+                self._make_round(lane, now)
+
+    def _make_round(self, lane: Lane, now: float) -> None:
+        """The chores that would cost too much at every token."""
+        self._next_round += _ROUND_TOKENS
+        if self._connection is not None:
+            self._connection.ack_in_pairs()
+        if cycles(self.answer.tail()):
+            lane.replica.odd_output_at = now
+            self._next_round *= 2
 
     def _follow_client(self) -> None:
         """Reading from the replica stops while the client does not read, so nothing piles up here."""

@@ -47,6 +47,17 @@ class Prospect(IntEnum):
 
 
 class Answer(ABC):
+    __slots__ = (
+        "_seed",
+        "complete",
+        "continuable",
+        "leg_over",
+        "may_fall_silent",
+        "request",
+        "stencil",
+        "tokens_seen",
+    )
+
     def __init__(self, request: Request, continuable: bool) -> None:
         self.request = request
         self.continuable = continuable
@@ -107,6 +118,8 @@ class Answer(ABC):
 
 class Passthrough(Answer):
     """An answer that is not streamed, or a stream that is not followed, such as a transcription's."""
+
+    __slots__ = ()
 
     def begin(self, returns_token_ids: bool) -> Edits:
         return {}

@@ -52,7 +52,7 @@ class Stencil:
         """If `data` is one whole event that fits, records it and gives what the client should get."""
         head, tail = self.head, self.tail
         blanks = data[len(head) : -len(tail)]
-        if head + blanks + tail != data or _LINE_FEED in blanks or _BANG in blanks:
+        if not (data.startswith(head) and data.endswith(tail)) or _LINE_FEED in blanks or _BANG in blanks:
             return None
         try:
             if self.middle:

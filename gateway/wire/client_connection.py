@@ -103,7 +103,7 @@ class ClientConnection(asyncio.Protocol):
     # From the parser.
 
     def on_message_begin(self) -> None:
-        self._arriving = Exchange(self._transport, self._listener.loop)
+        self._arriving = Exchange(self._transport, self._listener.outbox)
         self._began_at = self._heard_at
         self._head_bytes = self._unparsed_bytes = 0
 
@@ -248,7 +248,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _refuse(self, refusal: Refusal) -> None:
         """Answers before the request has all arrived, so the connection cannot be used again."""
-        exchange = self._arriving or Exchange(self._transport, self._listener.loop)
+        exchange = self._arriving or Exchange(self._transport, self._listener.outbox)
         self._drop_arriving()
         self._refused_at = time.monotonic()
         self._listener.refused[refusal.code] += 1

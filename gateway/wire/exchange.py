@@ -5,6 +5,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 from gateway.errors import Api, Refusal
+from gateway.wire.outbox import Outbox
 
 _STATUS_LINES = {status: b"HTTP/1.1 %d %s\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
 _COPY_LIMIT_BYTES = 64 * 1024
@@ -13,12 +14,12 @@ _KEEP_ALIVE_S = 3.0
 
 class Exchange:
     __slots__ = (
-        "_transport", "api", "body", "chunked", "finished", "headers", "keep_alive", "loop", "method",
-        "on_flow", "path", "paused", "quiet_since", "request_id", "started",
+        "_outbox", "_transport", "api", "body", "chunked", "finished", "headers", "keep_alive", "loop",
+        "method", "on_flow", "path", "paused", "quiet_since", "request_id", "started",
     )  # fmt: skip
 
-    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
-        self._transport, self.loop = transport, loop
+    def __init__(self, transport: asyncio.Transport, outbox: Outbox) -> None:
+        self._transport, self._outbox, self.loop = transport, outbox, outbox.loop
         self.method = b""
         self.path = b""
         self.headers: dict[bytes, bytes] = {}  # by lower-case name
@@ -57,8 +58,7 @@ class Exchange:
 
     def write(self, data: bytes) -> None:
         self.quiet_since = None
-        if not self._transport.is_closing():
-            self._transport.write(b"%x\r\n%s\r\n" % (len(data), data) if self.chunked else data)
+        self._outbox.post(self._transport, b"%x\r\n%s\r\n" % (len(data), data) if self.chunked else data)
 
     def keep_open(self, now: float) -> None:
         """Call on a timer. A comment now and then stops clients and proxies giving up on a quiet stream."""
@@ -69,6 +69,7 @@ class Exchange:
 
     def finish(self) -> None:
         self.finished = True
+        self._outbox.flush()  # the connection may now be closed, or take another request
         if self.chunked and not self._transport.is_closing():
             self._transport.write(b"0\r\n\r\n")
 

@@ -12,6 +12,7 @@ from gateway.settings import LimitSettings
 from gateway.wire.acceptor import Acceptor
 from gateway.wire.client_connection import ClientConnection, Handler
 from gateway.wire.exchange import Exchange
+from gateway.wire.outbox import Outbox
 
 _SPARE_FILES = 256  # for probes, logs and the admin port, which a flood of clients must not starve
 
@@ -27,6 +28,7 @@ class Listener:
         self._route = route
         self.limits = limits
         self.loop = asyncio.get_running_loop()
+        self.outbox = Outbox(self.loop)
         self.connections: set[ClientConnection] = set()
         self.held_bytes = 0
         self._unread: dict[ClientConnection, int] = {}  # bytes of ended answers, oldest first

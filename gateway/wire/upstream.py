@@ -1,6 +1,7 @@
 """A pooled HTTP/1.1 client for one replica or provider. Admission is its only cap on connections."""
 
 import asyncio
+import socket
 import ssl
 import time
 from collections.abc import Callable
@@ -83,6 +84,12 @@ class Upstream:
 
 
 class Connection(asyncio.Protocol):
+    __slots__ = (
+        "_bodiless_bytes", "_chunks", "_complete", "_ends_by_closing", "_has_head", "_headers", "_heard",
+        "_parser", "_reading", "_reusable", "_transport", "_upstream", "connecting", "idle_since", "on_body",
+        "receiver",
+    )  # fmt: skip
+
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
         self.receiver: Receiver | None = None
@@ -115,6 +122,14 @@ class Connection(asyncio.Protocol):
         if reading != self._reading and self._transport is not None and not self._transport.is_closing():
             self._reading = reading
             self._transport.resume_reading() if reading else self._transport.pause_reading()
+
+    def ack_in_pairs(self) -> None:
+        """Linux acknowledges each event of a stream, at an eighth of the cost of relaying it.
+
+        This has it acknowledge every second one, until the stream next pauses for 40 ms.
+        """
+        if hasattr(socket, "TCP_QUICKACK") and self._transport and not self._transport.is_closing():
+            self._transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def abandon(self) -> None:
         """Closing the connection is what tells vLLM to stop working on the request."""

@@ -43,7 +43,7 @@ async def test_each_event_reaches_the_client_before_the_next_is_made():
 
     async with rig(Scripted(on_demand)) as r:
         reader, _ = await r.raw(post(chat(stream=True)))
-        for word in ("one", "two", "three"):
+        for word in ("one", "two", "three") * 4:
             asked.put_nowait(event(word, novel={"a": 1}))
             assert event(word, novel={"a": 1}) in await reader.readuntil(b"\n\n\r\n")
 
