@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,6 +119,18 @@ class Database:
     def samples(self, conditions: Mapping[str, object]) -> list[Sample]:
         rows = self._select("samples", conditions, "time, rowid")
         return [Sample(model, label, time, json.loads(numbers)) for _, model, label, time, numbers in rows]
+
+    def sums(self, series: str, since: float, names: Sequence[str]) -> list[Sample]:
+        # An error here would pass for damage, so `total` is used, which cannot overflow, and NaN is left out.
+        totals = ", ".join(["total(json_extract(numbers, ?))"] * len(names))
+        rows = self._connection.execute(
+            f"SELECT model, label, {totals} FROM samples "
+            "WHERE series = ? AND time >= ? AND json_valid(numbers) GROUP BY model, label",
+            [*(f"$.{name}" for name in names), series, since],
+        )
+        return [
+            Sample(model, label, since, dict(zip(names, sums, strict=True))) for model, label, *sums in rows
+        ]
 
     def trim(self, before: float, max_bytes: int) -> None:
         """Drops what is too old, then the oldest rows of the longer table until the rest fits."""

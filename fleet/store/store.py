@@ -5,7 +5,7 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -73,6 +73,10 @@ class Store:
         """The samples with `since <= time < until`, oldest first."""
         conditions = {"series =": series, "model =": model, "time >=": since, "time <": until}
         return await self._query(lambda database: database.samples(conditions))
+
+    async def sums(self, series: str, since: float, names: Sequence[str]) -> list[Sample]:
+        """The named values, added up by model and label. While the disk is away, a pair may come twice."""
+        return await self._query(lambda database: database.sums(series, since, names))
 
     async def events(
         self,

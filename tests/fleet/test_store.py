@@ -79,6 +79,23 @@ async def test_a_read_covers_a_half_open_span_of_one_series(open_store):
     assert [sample.values["n"] for sample in samples] == [1, 2]
 
 
+async def test_sums_cover_one_series_from_a_time_on_and_no_number_passes_for_damage(open_store):
+    store, now = open_store(), time.time()
+    for n in range(4):
+        store.add("usage", "m", "acme", now + n, {"requests": n, "units": n / 4})
+        store.add("usage", "m", "huge", now + n, {"requests": 2**62})
+    store.add("usage", "m", "acme", now + 2, {"requests": 1, "units": float("nan")})
+    store.add("usage", "other", "acme", now + 2, {"requests": 7})
+    store.add("demand", "m", "acme", now + 2, {"requests": 100})
+    sums = await store.sums("usage", now + 2, ["requests", "units"])
+    assert {(each.model, each.label): each.values for each in sums} == {
+        ("m", "acme"): {"requests": 5, "units": 1.25},
+        ("m", "huge"): {"requests": 2**63, "units": 0},
+        ("other", "acme"): {"requests": 7, "units": 0},
+    }
+    assert store.problem is None
+
+
 async def test_odd_text_and_evidence_are_kept_without_harm(open_store, journal):
     store = open_store()
     journal.record("down", "'); DROP TABLE events; -- \ud800 é", ratio=float("nan"), log=Path("a"))

@@ -43,7 +43,8 @@ class Records:
         totals = await self._service.archive.usage(epoch_of(since))
         header = ("tenant", "model", *USAGE_FIELDS)
         rows = [
-            (*who, *(round(used[name], 6) for name in USAGE_FIELDS)) for who, used in sorted(totals.items())
+            (*who, *(round(used[name], 6 if name == "units" else None) for name in USAGE_FIELDS))
+            for who, used in sorted(totals.items())
         ]
         if format == "csv":
             return csv_response(header, rows)

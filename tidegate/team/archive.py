@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from fleet.journal import Event, Journal
-from fleet.store import Sample, Store
+from fleet.store import Store
 from tidegate.config.schema import Config
-from tidegate.history import USAGE
+from tidegate.history import USAGE, USAGE_FIELDS
 from tidegate.team.team import Team
 
 Usage = dict[tuple[str, str], Counter[str]]
@@ -65,17 +65,10 @@ class Archive:
             return [replace(e, evidence={"gateway": self._team.seat.name, **e.evidence}) for e in events]
         return events
 
-    async def _own_usage(self, since: float) -> list[tuple[str, str, dict[str, int]]]:
+    async def _own_usage(self, since: float) -> list[tuple[str, str, dict[str, float]]]:
         self._write_usage()
-        totals: Usage = defaultdict(Counter)
-
-        def add(samples: list[Sample]) -> None:
-            for sample in samples:
-                totals[sample.label, sample.model].update(sample.values)
-
-        for store in self._stores:  # a month is 43,000 rows for each tenant: too many for the event loop
-            await asyncio.to_thread(add, await store.read(USAGE, since=since))
-        return [(tenant, model, dict(used)) for (tenant, model), used in totals.items()]
+        sums = [each for store in self._stores for each in await store.sums(USAGE, since, USAGE_FIELDS)]
+        return [(each.label, each.model, each.values) for each in sums]
 
     async def _ask_others(self, name: str, argument: object) -> list[Any]:
         if self._team is None:

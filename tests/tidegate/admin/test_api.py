@@ -102,7 +102,8 @@ async def test_usage_is_counted_kept_and_exported_as_text(tmp_path, http):
             await until(lambda: not run.service.models["sim"].model.flights)
             used = json.loads((await cli(run, "usage", "--json")).stdout)["usage"]
             assert [(row["requests"], row["output_tokens"]) for row in used] == [(requests, 8 * requests)]
-            assert (await cli(run, "usage", "--csv")).stdout.splitlines()[1].startswith("\"'=HYPERLINK")
+            row = (await cli(run, "usage", "--csv")).stdout.splitlines()[1]
+            assert row.startswith("\"'=HYPERLINK") and f",sim,{requests}," in row
             families = text_string_to_metric_families((await http.get(f"{run.admin_url}/metrics")).text)
             samples = {s.name: s for family in families for s in family.samples if s.value}
             assert samples["tidegate_tenant_output_tokens_total"].labels["tenant"] in tenants
