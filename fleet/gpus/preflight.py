@@ -10,6 +10,7 @@ from gpu_health.document import parse
 from gpu_health.verdict import BadInput, Report, unreadable
 
 _DEADLINE_S = 300  # longer than its own, which tell a hung GPU from a slow start
+_EXIT_WITHIN_S = 5  # a process that is stuck in the driver outlives SIGKILL
 
 
 async def run_preflight(gpus: Sequence[str]) -> Report:
@@ -29,3 +30,6 @@ async def run_preflight(gpus: Sequence[str]) -> Report:
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()  # its own children end with it
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_WITHIN_S):
+                await process.wait()
