@@ -49,7 +49,6 @@ class Work(Struct, eq=False, gc=False):
     prompt_tokens: int
     sequences: int
     units: float
-    streaming: bool
     sent_at: float
     last_token_at: float | None = None
 
@@ -88,7 +87,7 @@ class Replica:
     restarts: int = 0
     exit: str | None = None  # how its process ended, once it has
 
-    # Its life. Only `Pool` writes these.
+    # Its life. `Pool` writes these, but whoever knows why a start is held up may say so in `reason`.
     state: State = State.STARTING
     reason: str = "starting"
     since: float = 0.0

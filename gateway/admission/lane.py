@@ -67,7 +67,7 @@ class Lane:
     def book(self, ticket: Ticket, now: float) -> None:
         self.total(now)
         replica, prefill_units = self.replica, ticket.prefill_units
-        work = Work(ticket.prompt_tokens, ticket.sequences, ticket.units, ticket.streaming, now)
+        work = Work(ticket.prompt_tokens, ticket.sequences, ticket.units, now)
         ticket.lane, ticket.work = self, work
         self.tickets[ticket] = replica.work[work] = None
         replica.inflight += work.sequences

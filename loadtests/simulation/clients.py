@@ -65,8 +65,8 @@ class Clients:
         if not machine.audible:
             return False
         for request in self._running[replica]:
-            work = request.ticket.work
-            if work and work.streaming and request.job in engine.decoding and work in replica.work:
+            work, streaming = request.ticket.work, request.ticket.streaming
+            if work and streaming and request.job in engine.decoding and work in replica.work:
                 work.last_token_at, flowing = engine.last_token_at, True
         if flowing and engine.last_token_at > replica.last_life:
             replica.last_life = engine.last_token_at

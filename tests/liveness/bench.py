@@ -54,7 +54,7 @@ class Bench:
         return replica
 
     def send(self, replica, prompt_tokens):
-        work = Work(prompt_tokens, 1, 1.0, True, self.now)
+        work = Work(prompt_tokens, 1, 1.0, self.now)
         replica.work[work] = None
         replica.inflight += 1
 

@@ -32,7 +32,7 @@ async def keep_busy(client, replica):
     body = {"model": "sim", "prompt": "word " * 2000, "max_tokens": 300, "ignore_eos": True, "stream": True}
     with contextlib.suppress(httpx.HTTPError):
         while replica.state is State.READY:
-            replica.work[work := Work(2000, 1, 1.0, True, time.monotonic())] = None
+            replica.work[work := Work(2000, 1, 1.0, time.monotonic())] = None
             async with client.stream("POST", f"{replica.url}/v1/completions", json=body) as response:
                 async for _ in response.aiter_raw():
                     work.last_token_at = replica.last_life = time.monotonic()

@@ -80,7 +80,7 @@ class SharedLane:
             while len(stand_ins) > unread[tokens]:
                 del work[stand_ins.pop(0)]
             while len(stand_ins) < unread[tokens]:
-                stand_ins.append(Work(tokens, 0, 0.0, True, now))
+                stand_ins.append(Work(tokens, 0, 0.0, now))
                 work[stand_ins[-1]] = None
             if not stand_ins:
                 del self._unread_elsewhere[tokens]
