@@ -90,7 +90,7 @@ class CommandBorrower:
         except (OSError, ProviderError) as error:
             self._failed(f"could not be started: {error}", home)
             return None
-        self._journal.record("lend", f"lent {copy.gpus} of the GPUs: {reason}", log=str(home.path / "log"))
+        self._journal.record("lend", f"lent {copy.gpus} of the GPUs: {reason}", log=str(home.log))
         return run
 
     async def _see_out(self, copy: _Copy, home: Home, run: Run) -> bool:
@@ -125,4 +125,4 @@ class CommandBorrower:
     def _failed(self, how: str, home: Home) -> None:
         self._retry_at = time.monotonic() + _RETRY_S
         reason = f"the job that borrows GPUs {how}; trying again in {_RETRY_S:.0f} s"
-        self._journal.record("alert", reason, alert="lending_failed", log=str(home.path / "log"))
+        self._journal.record("alert", reason, alert="lending_failed", log=str(home.log))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from loadtests.engine.ask import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from loadtests.engine.language import WORDS
-from loadtests.load.reply import Json
+from loadtests.engine.prompts import Json
 from loadtests.traces.trace import BLOCK_TOKENS
 
 KINDS = (

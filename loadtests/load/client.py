@@ -16,7 +16,8 @@ import httptools
 from msgspec.json import encode
 
 from loadtests.engine.ask import CHAT
-from loadtests.load.reply import Json, Reply
+from loadtests.engine.prompts import Json
+from loadtests.load.reply import Reply
 
 _LARGEST_EVENT_BYTES = 4 * 2**20
 _LARGEST_BODY_BYTES = 64 * 2**20

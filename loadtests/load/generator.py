@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable, Iterable
 from time import monotonic
 
+from loadtests.engine.prompts import Json
 from loadtests.load.arrivals import Arrival
 from loadtests.load.client import Client
-from loadtests.load.reply import Json, Reply
+from loadtests.load.reply import Reply
 from loadtests.load.tally import Tally
 from loadtests.load.wholeness import Flaw
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from loadtests.load.reply import Json
+from loadtests.engine.prompts import Json
 from loadtests.load.tally import STATISTICS, Outcome, Tally
 from loadtests.report import Html, Series, chart, figures, heading, page, paragraph, table
 

@@ -4,13 +4,11 @@ import json
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
 from loadtests.engine.ask import COMPLETIONS, MESSAGES, RESPONSES
-
-Json = dict[str, Any]
+from loadtests.engine.prompts import Json
 
 TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 

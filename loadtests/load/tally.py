@@ -8,7 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from loadtests.load.reply import Json, Reply
+from loadtests.engine.prompts import Json
+from loadtests.load.reply import Reply
 from loadtests.load.wholeness import Flaw
 
 STATISTICS = ("mean", "p50", "p90", "p99", "max")

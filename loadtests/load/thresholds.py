@@ -5,7 +5,7 @@ import operator
 import re
 from dataclasses import dataclass
 
-from loadtests.load.reply import Json
+from loadtests.engine.prompts import Json
 from loadtests.load.tally import STATISTICS, Tally
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt, "=": operator.eq}

@@ -73,7 +73,7 @@ def test_a_trace_is_played_to_its_last_request(url, tmp_path):
         (["--duration", "soon"], "not a duration"),
         (["--require", "speed>1"], "no figure 'speed'"),
         (["--trace", "missing.csv"], "cannot read missing.csv"),
-        (["--report", "no/such/folder.html"], "folder that exists"),
+        (["--report", "no/such/folder.html"], "not a writable directory"),
         (["--header", "a: b\r\nc: d"], "line break"),
         (["--body", "[]"], "JSON object"),
         (["--body", '{"user": "\\ud800"}'], "JSON object"),

@@ -13,6 +13,7 @@ from loadtests.bench.callers import BenchError
 from loadtests.bench.findings import Findings
 from loadtests.load.terminal import print_table
 from loadtests.running import run_until_signalled
+from tidegate.commands.loadtest.options import echo_skipped, peers_dir_option
 from tidegate.json_output import echo_json, json_option
 from tidegate.option_types import duration
 
@@ -30,7 +31,7 @@ _PARTS = ("peers", *_STRAINS)
 @click.option("--gateway", "names", type=click.Choice(peers.GATEWAYS), multiple=True, help="[default: each]")
 @click.option("--repeats", type=click.IntRange(1, 100), default=5, help="Of each measurement.")
 @click.option("--duration", "seconds", type=duration, default="2s", help="Of each measurement.")
-@click.option("--peers-dir", type=click.Path(path_type=Path), help="Where .ci/install-peers put them.")
+@peers_dir_option
 @json_option
 def bench(
     parts: Sequence[str],
@@ -100,10 +101,7 @@ def _print(result: dict[str, Any], as_json: bool) -> None:
     ]
     print_table(["Target", "Median", "Range", "At most", "Aim", "Met"], rows, words=1)
     click.echo(f"\nThe load average was {result['load_average']:.1f} at the start.")
-    if result["skipped"]:
-        click.echo(
-            f"Skipped, as not installed: {', '.join(result['skipped'])}. .ci/install-peers installs them."
-        )
+    echo_skipped(result["skipped"])
 
 
 def _spread(spread: dict[str, float]) -> tuple[str, str]:

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import click
@@ -16,7 +15,7 @@ from loadtests.load.bodies import KINDS
 from loadtests.load.client import Client
 from loadtests.load.terminal import print_table
 from loadtests.running import run_until_signalled
-from tidegate.commands.loadtest.options import client_for
+from tidegate.commands.loadtest.options import client_for, echo_skipped, peers_dir_option
 from tidegate.json_output import echo_json, json_option
 
 
@@ -34,7 +33,7 @@ from tidegate.json_output import echo_json, json_option
 )
 @click.option("--first-port", type=click.IntRange(1, 65000), default=9100, help="Of a URL's replicas.")
 @click.option("--api-key", envvar="TIDEGATE_API_KEY", show_envvar=True, help="For the gateway at URL.")
-@click.option("--peers-dir", type=click.Path(path_type=Path), help="Where .ci/install-peers put them.")
+@peers_dir_option
 @json_option
 def drill(url: str | None, names: Sequence[str], faults: Sequence[str], as_json: bool, **given: Any) -> None:
     """Break a simulated replica in mid-answer, and check every answer token by token.
@@ -109,5 +108,4 @@ def _print_scores(scores: Sequence[Score], skipped: Sequence[str], as_json: bool
         return
     if scores:
         print_table(COLUMNS, [score.cells() for score in scores], words=2)
-    if skipped:
-        click.echo(f"Skipped, as not installed: {', '.join(skipped)}. .ci/install-peers installs them.")
+    echo_skipped(skipped)

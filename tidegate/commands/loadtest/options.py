@@ -6,10 +6,20 @@ from pathlib import Path
 import click
 import msgspec
 
+from loadtests.engine.prompts import Json
 from loadtests.load.client import Client
-from loadtests.load.reply import TOKEN_LIMITS, Json
+from loadtests.load.reply import TOKEN_LIMITS
 
 TOKENS = click.IntRange(1, 10**7)
+
+peers_dir_option = click.option(
+    "--peers-dir", type=click.Path(path_type=Path), help="Where .ci/install-peers put them."
+)
+
+
+def echo_skipped(gateways: Sequence[str]) -> None:
+    if gateways:
+        click.echo(f"Skipped, as not installed: {', '.join(gateways)}. .ci/install-peers installs them.")
 
 
 def positive(text: str) -> float:

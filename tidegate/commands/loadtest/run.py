@@ -10,12 +10,12 @@ from typing import Any
 import click
 import httpx
 
+from loadtests.engine.prompts import Json
 from loadtests.load import arrivals, presenting
 from loadtests.load.arrivals import Arrival
 from loadtests.load.bodies import changed, chat_body, prompt
 from loadtests.load.client import Client
 from loadtests.load.generator import send_load
-from loadtests.load.reply import Json
 from loadtests.load.tally import Tally
 from loadtests.load.terminal import live_progress, print_table
 from loadtests.load.thresholds import Threshold, parse_threshold
@@ -25,6 +25,7 @@ from loadtests.traces import TraceError, read_trace
 from tidegate.commands.loadtest.options import TOKENS, client_for, fields, header, positive
 from tidegate.json_output import echo_json, json_option
 from tidegate.option_types import FILE, duration
+from tidegate.output_files import check_outputs, write_output
 
 
 @click.command(context_settings={"show_default": True})
@@ -66,7 +67,7 @@ def run(url: str, require: Sequence[Threshold], report: Path | None, as_json: bo
     seed = random.randrange(10**9) if given["seed"] is None else given["seed"]
     schedule = _schedule(given, random.Random(seed))
     if report:
-        _check_report_path(report, given["trace"])
+        check_outputs([report], [given["trace"]] if given["trace"] else [])
     if given["simulated"] and given["body"].get("temperature") and given["body"].get("seed") is None:
         raise click.UsageError("with --simulated, a temperature in --body needs a seed there too")
     model = given["model"] or _only_model(client)
@@ -97,7 +98,7 @@ def run(url: str, require: Sequence[Threshold], report: Path | None, as_json: bo
     else:
         _print_result(result)
     if report:
-        _write_report(report, presenting.html_report(result, tally))
+        write_output(report, [presenting.html_report(result, tally)])
     if failure := _failure(result):
         raise click.ClickException(failure)
 
@@ -116,19 +117,6 @@ def _failure(result: Json) -> str | None:
     if not result["sent"]:
         return "no request was due: raise --rate or --duration"
     return None if result["whole"] else "no answer was whole"
-
-
-def _check_report_path(report: Path, trace: Path | None) -> None:
-    if not report.parent.is_dir() or (trace and report.exists() and report.samefile(trace)):
-        remedy = "name a file, other than the trace, in a folder that exists"
-        raise click.BadParameter(remedy, param_hint="--report")
-
-
-def _write_report(report: Path, html: str) -> None:
-    try:
-        report.write_text(html, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise click.ClickException(f"cannot write {report}: {error.strerror}") from None
 
 
 def _only_model(client: Client) -> str:
