@@ -23,11 +23,10 @@ LARGE_BYTES = 2**20
 """Reading or copying a larger body on the event loop would pause the streams."""
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode_count = msgspec.json.Decoder(int | None, strict=False).decode  # as lax as vLLM, where "2" is 2
+_decode_count = msgspec.json.Decoder(int | None, strict=False).decode  # to vLLM, "2" is 2
 _decode_flag = msgspec.json.Decoder(bool | None, strict=False).decode
 _decode_items = msgspec.json.Decoder(list[Raw]).decode
 
-_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _PREAMBLE_FIELDS = ("cache_salt", "system", "instructions", "tools")
 _TAKE_LISTS = (Api.COMPLETIONS, Api.OTHER)  # of prompts, or of token ids
 _COMPLETION_LIMIT = 16
@@ -133,14 +132,22 @@ def parse(route: Route, body: bytes) -> Request:
         request.stream = request.flag("stream")
         if "n" in fields:
             request.choices = request.count("n") or 1
-        for name in _LIMIT_FIELDS:
-            if name in fields and (limit := request.count(name)):
-                request.limit_field, request.max_tokens = name, limit
-                break
-        if "max_tokens" not in fields and route.api is Api.COMPLETIONS:
-            request.limit_field, request.max_tokens = "max_tokens", _COMPLETION_LIMIT
+        request.limit_field, request.max_tokens = _limit_of(request)
     _measure_prompt(request)
     return request
+
+
+def _limit_of(request: Request) -> tuple[str | None, int | None]:
+    """The field that limits the answer, and its value."""
+    for name in request.route.limits:
+        if name not in request.fields:
+            if request.route.api is Api.COMPLETIONS:
+                return name, _COMPLETION_LIMIT
+        elif limit := request.count(name):
+            return name, limit
+        elif request.get(name) is not None:
+            break  # vLLM reads forms such as "+5", and then ignores the next field
+    return None, None
 
 
 def _nests_too_deeply(body: bytes) -> bool:

@@ -10,19 +10,24 @@ class Route:
     path: bytes
     api: Api = Api.OTHER
     prompt: str | None = None  # the field that holds the prompt; without one, the whole body counts
+    limits: tuple[str, ...] = ()  # the fields that limit its answer; the first that is given counts
     generates: bool = False
     runs_model: bool = True
     priority_field: bool = True  # otherwise the class goes in a header
     multipart: bool = False
 
 
+_CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
+
 ROUTES = {
     route.path: route
     for route in (
-        Route(b"/v1/chat/completions", Api.CHAT, "messages", generates=True),
-        Route(b"/v1/completions", Api.COMPLETIONS, "prompt", generates=True),
-        Route(b"/v1/responses", Api.RESPONSES, "input", generates=True),
-        Route(b"/v1/messages", Api.MESSAGES, "messages", generates=True, priority_field=False),
+        Route(b"/v1/chat/completions", Api.CHAT, "messages", _CHAT_LIMITS, generates=True),
+        Route(b"/v1/completions", Api.COMPLETIONS, "prompt", ("max_tokens",), generates=True),
+        Route(b"/v1/responses", Api.RESPONSES, "input", ("max_output_tokens",), generates=True),
+        Route(
+            b"/v1/messages", Api.MESSAGES, "messages", ("max_tokens",), generates=True, priority_field=False
+        ),
         Route(b"/v1/messages/count_tokens", Api.MESSAGES, runs_model=False, priority_field=False),
         Route(b"/v1/embeddings", prompt="input"),
         Route(b"/v1/audio/transcriptions", generates=True, priority_field=False, multipart=True),

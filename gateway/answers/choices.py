@@ -20,7 +20,6 @@ from gateway.answers.stencil import Stencil
 from gateway.answers.transcript import NO_LIMIT, Overrun, Transcript
 from gateway.answers.usage import Usage, find_usage
 from gateway.answers.voice import Voice, without_ids
-from gateway.errors import Api
 from gateway.request import Edits, Request
 from gateway.wire.events import payload
 
@@ -281,7 +280,5 @@ class ChoicesAnswer(Answer):
 
 
 def _stated_limit(request: Request) -> int:
-    """Only one that the client gave, in a field that its route is sure to honour."""
-    name = request.limit_field
-    honoured = name == "max_tokens" or (name == "max_completion_tokens" and request.route.api is Api.CHAT)
-    return request.max_tokens if request.max_tokens and honoured and name in request.fields else NO_LIMIT
+    """Only one that the client gave, since engines' defaults differ."""
+    return request.max_tokens if request.max_tokens and request.limit_field in request.fields else NO_LIMIT

@@ -68,6 +68,15 @@ async def test_a_replica_that_ignores_max_tokens_is_stopped_at_it():
         await until(lambda: not r.servers[0].running)
 
 
+async def test_a_limit_that_only_the_replica_can_read_neither_cuts_the_answer_nor_makes_it_suspect():
+    choice = {"delta": {"content": "a b c"}, "token_ids": [1, 2, 3], "finish_reason": "stop"}
+    events = event("", choices=[choice]) + b"data: [DONE]\n\n"
+    replica = Scripted(STREAM_HEAD + chunk(events) + chunk(b""))
+    async with rig(replica, continuation={"wait": "10ms"}) as r:
+        answer = await r.http.post(CHAT, json=chat(stream=True, max_tokens=2, max_completion_tokens="+50"))
+        assert (answer.content, r.replicas[0].state) == (events, State.READY)
+
+
 async def test_unknown_fields_pass_as_they_were_written():
     body = b'{"model":"sim", "novel": {"big": 123456789012345678901234567890, "f": 1.10}'
     async with rig(Scripted(response(body=b'{"novel":1}'))) as r:

@@ -26,7 +26,10 @@ def read(path, **fields):
             {"messages": [{}, {}], "max_tokens": 9, "max_completion_tokens": 5},
             (1, 1, 5, None),
         ),
-        ("/v1/responses", {"input": [{}, {}], "max_output_tokens": 7}, (1, 1, 7, None)),
+        ("/v1/chat/completions", {"max_tokens": 9, "max_completion_tokens": None}, (1, 1, 9, None)),
+        ("/v1/chat/completions", {"max_tokens": 9, "max_completion_tokens": "+50"}, (1, 1, None, None)),
+        ("/v1/completions", {"max_tokens": 9, "max_completion_tokens": 5}, (1, 1, 9, None)),
+        ("/v1/responses", {"input": [{}, {}], "max_output_tokens": 7, "max_tokens": 5}, (1, 1, 7, None)),
         ("/v1/embeddings", {"input": ["a", "b", "c"], "n": 4}, (3, 1, None, None)),
     ],
 )
