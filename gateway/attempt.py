@@ -1,4 +1,4 @@
-"""One call to a replica or provider. Events go to the client from here, inside the socket's callback."""
+"""One call to a replica or provider. Its events are relayed from here, inside the socket's callback."""
 
 import asyncio
 from enum import StrEnum

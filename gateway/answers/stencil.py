@@ -12,8 +12,8 @@ import msgspec
 
 from gateway.answers.transcript import Transcript
 
-_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content)":\s*("(?:[^"\\]|\\.)*")')
-_IDS = re.compile(rb'token_ids":(\[[^\]]*\])')
+_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content)":\s*("[^"\\]*(?:\\.[^"\\]*)*")')
+_IDS = re.compile(rb'token_ids":\s*(\[[^\]]*\])')
 _LINE_FEED, _BANG = b"\n!"
 
 # A `!` or an id of 0 may be a corrupt replica's, so it goes the long way, where that is looked into.
@@ -45,7 +45,7 @@ class Stencil:
         middle, tail = event[end : ids[0].start(1)], event[ids[0].end(1) :]
         if not middle:  # the ids come first
             return None
-        hidden = middle + b"null" + tail if hides_ids else None
+        hidden = middle.rstrip() + b"null" + tail if hides_ids else None
         return cls(event[:start], middle, tail, hidden, transcript, transcript.thinking)
 
     def take(self, data: bytes) -> bytes | None:

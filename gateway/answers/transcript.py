@@ -44,10 +44,12 @@ class Transcript:
         del self.ids[:], self._marks[:]
 
     def add(self, content: str | None, reasoning: str | None, ids: list[int] | None) -> None:
+        """Text is kept only once its ids have been accepted, since otherwise the client does not get it."""
         if content and reasoning:
+            del self._marks[:]
+            self.add_text(content, False, ids)
             self.reasoning += reasoning.encode()
-            self._turn(thinking=True)
-        if text := content or reasoning:
+        elif text := content or reasoning:
             self.add_text(text, not content, ids)
         elif ids:
             if len(self.ids) + len(ids) > self.limit:

@@ -42,6 +42,8 @@ def any_event(chance, with_ids):
 def test_any_stream_comes_out_as_it_would_the_long_way(seed):
     chance = random.Random(seed)
     reads = [any_event(chance, with_ids=seed % 3 > 0) for _ in range(40)]
+    if seed % 5 == 0:  # as an engine that writes with `json.dumps` would
+        reads = [read.replace(b'":', b'": ') for read in reads]
     short, long = begun(return_token_ids=seed % 2 == 0), begun(return_token_ids=seed % 2 == 0)
     assert relayed(short, reads, use_stencil=True)[0] == relayed(long, reads, use_stencil=False)[0]
     assert list(map(astuple, short._transcripts)) == list(map(astuple, long._transcripts))
