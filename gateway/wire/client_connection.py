@@ -44,7 +44,6 @@ class ClientConnection(asyncio.Protocol):
         self._unparsed_bytes = 0
         self._body = io.BytesIO()  # it grows with each read, where a join would copy megabytes at once
         self._body_bytes = 0
-        self._wants_upgrade = False
 
         # The requests that have arrived. The first is running.
         self._arrived: deque[tuple[Exchange, Handler]] = deque()
@@ -125,8 +124,7 @@ class ClientConnection(asyncio.Protocol):
         if self._head_bytes > listener.limits.header_bytes:
             raise self._head_too_large()
         self._unparsed_bytes = 0
-        self._wants_upgrade = parser.should_upgrade()
-        if self._wants_upgrade and exchange.method != b"CONNECT":
+        if parser.should_upgrade() and exchange.method != b"CONNECT":
             return
         headers = exchange.headers
         exchange.path = exchange.path.partition(b"?")[0]
@@ -171,8 +169,8 @@ class ClientConnection(asyncio.Protocol):
         just_used = time.monotonic() - self._heard_at < _REUSED_WITHIN_S
         return bool(self._arrived) or self._arriving is not None or just_used
 
-    def review(self, now: float) -> None:
-        """Ends the connection if its client has overstayed a limit."""
+    def review(self, now: float, crowded: bool) -> None:
+        """Ends the connection if its client has overstayed a limit, or is idle while others need the room."""
         limits = self._listener.limits
         if self._paused_at is not None:
             if now - self._paused_at > limits.slow_client_s:
@@ -188,7 +186,7 @@ class ClientConnection(asyncio.Protocol):
                     f"The request did not arrive within {limits.slow_client_s:g} s (limits.slow_client)."
                 )
                 self._refuse(Refusal(408, "slow_client", message))
-        elif now - self._heard_at > limits.idle_connection_s:
+        elif now - self._heard_at > limits.idle_connection_s or (crowded and not self.busy):
             self._transport.close()
 
     def abort(self) -> None:
@@ -205,13 +203,13 @@ class ClientConnection(asyncio.Protocol):
         self._transport.close()
 
     def _read_on(self) -> None:
-        if not self._transport.is_closing():
+        if len(self._arrived) <= _MOST_PIPELINED and not self._transport.is_closing():
             self._transport.resume_reading()
 
     async def _run_all(self) -> None:
         while await self._run(*self._arrived[0]):
             if self._arrived:
-                self._transport.resume_reading()
+                self._read_on()
                 await asyncio.sleep(0)  # so that a client cannot keep the loop to itself by pipelining
             else:
                 self._next_request = self._listener.loop.create_future()

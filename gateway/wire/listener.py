@@ -73,8 +73,9 @@ class Listener:
             oldest.abort()
 
     def review(self, now: float) -> None:
+        crowded = len(self.connections) >= min(self.limits.connections, self._file_room)
         for connection in list(self.connections):
-            connection.review(now)
+            connection.review(now, crowded)
 
     async def drain(self, timeout_s: float) -> None:
         """Takes no more connections, and gives the requests that have begun this long to end."""

@@ -65,11 +65,32 @@ async def test_bodies_in_memory_and_connections_are_bounded():
         first.close(), second.close()
 
 
+async def test_idle_connections_give_way_when_they_fill_the_limit():
+    async with rig(Scripted(response()), limits={"connections": 3}) as r:
+        slow, uploading = await r.raw(post(BODY)[:-1])
+        idle = [await r.raw(b"") for _ in range(2)]
+        async with asyncio.timeout(15):
+            assert [await reader.read() for reader, _ in idle] == [b"", b""]
+        assert (await r.http.post(CHAT, json=chat())).status_code == 200
+        uploading.write(BODY[-1:])
+        assert await slow.readline() == b"HTTP/1.1 200 OK\r\n"
+
+
 async def test_pipelined_requests_are_answered_in_order():
     async with rig(Scripted(response())) as r:
         reader, _ = await r.raw(b"".join(post(BODY, headers=f"x-request-id: n{n}\r\n") for n in range(40)))
         for n in range(40):
             assert b"x-request-id: n%d\r\n" % n in await reader.readuntil(b"\r\n\r\n{}")
+
+
+async def test_a_client_that_pipelines_is_read_no_faster_than_it_is_answered():
+    async with rig(Scripted(response())) as r:
+        reader, writer = await r.raw(b"GET /healthz HTTP/1.1\r\nx: %s\r\n\r\n" % (b"y" * 1000) * 20_000)
+        for _ in range(200):
+            await reader.readuntil(b'"ok"}')
+        (connection,) = r.gateway.listener.connections
+        assert len(connection._arrived) < 1000  # one read brings some 250
+        writer.transport.abort()
 
 
 async def test_a_client_that_asks_before_sending_its_body_is_told_to_go_on():
