@@ -24,13 +24,16 @@ class Roster:
         """`busy` are being ended or put to sleep, which cannot be undone halfway."""
         roster, untouchable = cls([], [], [], [], []), set(busy)
         for replica in replicas:
-            draining = replica.after_drain if replica.state is State.DRAINING else None
-            if replica in untouchable or replica.state is State.QUARANTINED or draining is AfterDrain.STAY:
+            if replica in untouchable:
                 roster.withheld.append(replica)
-            elif draining in (AfterDrain.REMOVE, AfterDrain.SLEEP):
-                roster.leaving.append(replica)
-            elif replica.state is State.READY:
+            elif replica.state is State.READY:  # nearly all are, and a large fleet is sorted often
                 roster.ready.append(replica)
+            elif replica.state is State.DRAINING and replica.after_drain is not AfterDrain.RESTART:
+                (roster.withheld if replica.after_drain is AfterDrain.STAY else roster.leaving).append(
+                    replica
+                )
+            elif replica.state is State.QUARANTINED:
+                roster.withheld.append(replica)
             elif replica.state is State.ASLEEP:
                 roster.asleep.append(replica)
             else:
