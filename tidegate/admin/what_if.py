@@ -56,6 +56,7 @@ class WhatIf:
             "settings": {"current": current, "changed": changed},
             "profile": served.settings.profile,
             "gpus": served.provider.gpus_each or 1,
+            "slots": served.pool.slots(),
             "cold_start_s": self._service.autoscaler.status(served.name).startup_s,
         }
         async with self._replaying:

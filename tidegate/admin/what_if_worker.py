@@ -14,7 +14,8 @@ from model_units.profile import ProfileError, load_profile
 
 def answer(job: dict[str, Any], rows: list[list[float]]) -> dict[str, Any]:
     try:
-        profile = replace(load_profile(job["profile"]), gpus=job["gpus"])
+        profile = load_profile(job["profile"])
+        profile = replace(profile, gpus=job["gpus"], batch=min(profile.batch, job["slots"]))
         return {
             name: what_if(rows, ScaleSettings.model_validate(scale), profile, job["cold_start_s"])
             for name, scale in job["settings"].items()

@@ -31,6 +31,19 @@ async def test_a_lower_max_is_cheaper_and_later_and_nothing_is_applied(gateway):
     assert gateway.service.models["sim"].settings.scale.max == 8
 
 
+async def test_replicas_are_simulated_with_their_own_slots_so_a_short_rise_is_followed(tmp_path):
+    async with whole_gateway(tmp_path, model={"scale": {"max": 3}, "max_num_seqs": 8}) as gateway:
+        store, now = gateway.service.store, time.time()
+        store.facts.put("startup/sim", [2])
+        for ago_s, replicas in ((30, 1.4), (20, 2.7), (10, 1)):
+            store.add(
+                DEMAND, "sim", "", now - ago_s, {"requests_per_s": 5 * replicas, "units_per_s": replicas}
+            )
+        current = (await replay(gateway)).json()["current"]
+    assert max(current["timeline"]["ready"]) == 3
+    assert current["summary"]["on_time"] > 0.8
+
+
 async def test_the_recorded_demand_is_exported_as_a_trace(gateway):
     now = round(time.time())
     gateway.service.store.add(DEMAND, "sim", "", now, {"requests_per_s": 10, "units_per_s": 1.5})
