@@ -81,7 +81,7 @@ class Policy:
             waiting = demand.queued - demand.queued_batch
             decision = decision.but(seen.ready + 1, f"{waiting} requests stand in the queue")
         if (held := self._hold.keep(decision.replicas, seen, now)) > decision.replicas:
-            decision = decision.but(held, f"it needed {held} less than a start-up time ago")
+            decision = decision.but(held, f"it needed {held} within the last start-up time")
         return self._bounded(self._first_or_last(decision, seen, now) if settings.min == 0 else decision)
 
     def _size(self, reading: Reading, seen: Observation, horizon_s: float, now: float) -> Decision:
