@@ -30,7 +30,7 @@ class LimitSettings(Settings):
     response_bytes: Size = 256 * 2**20
     """The most that a replica may send for one request."""
     slow_client_s: Duration = 60.0
-    """How long a client may take over its headers, pause in its body, or leave its answer unread."""
+    """How long a client may pause in a request, lag behind 1 kB a second, or leave its answer unread."""
     idle_connection_s: Duration = 620.0
     """How long an unused client connection stays open. Keep it above a load balancer's own time."""
     request_time_s: Duration = 3600.0

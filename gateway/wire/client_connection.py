@@ -27,6 +27,7 @@ _LINGER_S = 10.0
 _REUSED_WITHIN_S = 2.0
 _MOST_PIPELINED = 16
 _BYTES_A_TURN = 2**19
+_SLOWEST_BYTES_PER_S = 1000
 
 
 class ClientConnection(asyncio.Protocol):
@@ -181,9 +182,11 @@ class ClientConnection(asyncio.Protocol):
             if now - self._refused_at > _LINGER_S:
                 self._transport.abort()
         elif self._arriving is not None:
-            if now - (self._heard_at if self._handler else self._began_at) > limits.slow_client_s:
+            # A body may pause, but one that only drips would hold its place for ever.
+            allowed_s = limits.slow_client_s + self._body_bytes / _SLOWEST_BYTES_PER_S
+            if now - self._began_at > allowed_s or now - self._heard_at > limits.slow_client_s:
                 message = (
-                    f"The request did not arrive within {limits.slow_client_s:g} s (limits.slow_client)."
+                    f"The request is over {limits.slow_client_s:g} s late in arriving (limits.slow_client)."
                 )
                 self._refuse(Refusal(408, "slow_client", message))
         elif now - self._heard_at > limits.idle_connection_s or (crowded and not self.busy):

@@ -53,6 +53,22 @@ async def test_a_request_that_never_finishes_arriving_times_out(sent):
         assert await status_and_code(reader) == (408, "slow_client")
 
 
+@pytest.mark.parametrize(("bytes_a_write", "status"), [(1, b"408"), (1000, b"200")])
+async def test_a_body_may_take_long_to_arrive_but_may_not_drip(bytes_a_write, status):
+    body = BODY.ljust(30_000)
+    async with rig(Scripted(response()), limits={"slow_client": "1s"}) as r:
+        reader, writer = await r.raw(post(body)[: -len(body)])
+
+        async def upload():
+            for at in range(0, len(body), bytes_a_write):
+                writer.write(body[at : at + bytes_a_write])
+                await asyncio.sleep(0.1)
+
+        uploading = asyncio.create_task(upload())
+        assert (await reader.readline()).split()[1] == status
+        uploading.cancel()
+
+
 async def test_bodies_in_memory_and_connections_are_bounded():
     async with rig(Scripted(response()), limits={"held": 1000, "connections": 2}) as r:
         _, first = await r.raw(post(b" " * 900)[:-1])
