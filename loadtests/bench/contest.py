@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from loadtests.bench.callers import BenchError, chats, keep_asking, open_streams
+from loadtests.bench.callers import PROMPT_BYTES, BenchError, chats, keep_asking, open_streams
 from loadtests.bench.findings import Findings, cpu_s, memory_mb
 from loadtests.bench.replica import MODEL, cheap_replicas
-from loadtests.peers import Gateway, running_gateway
+from loadtests.peers import OURS, Gateway, running_gateway
 
 CONNECTIONS = 32
 STREAMS = 256
@@ -32,6 +32,7 @@ async def compare(
         for gateway in gateways:
             await request_cpu_us(gateway, chats([gateway.headers]), _WARM_UP_S)
         for _ in range(repeats):
+            gateways.reverse()  # so that none always follows the same one
             for gateway in gateways:
                 added_us = await _added_latency_us(gateway, urls[0], seconds / 2)
                 findings.add("added_latency_us", gateway.name, added_us)
@@ -40,7 +41,9 @@ async def compare(
                     requests = chats([gateway.headers], max_tokens=1, **fields)
                     findings.add(figure, gateway.name, await request_cpu_us(gateway, requests, seconds))
             for gateway in gateways:
-                await _stream(findings, gateway, seconds)
+                await _stream(findings, gateway, gateway.name, seconds)
+                if gateway.name == OURS:  # with two choices, no event can be relayed by stencil
+                    await _stream(findings, gateway, f"{OURS}, decoding each", seconds, n=2)
 
 
 async def request_cpu_us(
@@ -58,17 +61,23 @@ async def _added_latency_us(gateway: Gateway, replica_url: str, seconds: float) 
     return 1e6 * (median(relayed.latencies_s) - median(direct.latencies_s))
 
 
-async def _stream(findings: Findings, gateway: Gateway, seconds: float) -> None:
+async def _stream(
+    findings: Findings, gateway: Gateway, subject: str, seconds: float, **fields: object
+) -> None:
     # LiteLLM relays a small part of 256 streams' events, and takes minutes over the backlog.
     count = STREAMS // 32 if gateway.name == "litellm" else STREAMS
-    requests = chats([gateway.headers], count, stream=True, max_tokens=ENDLESS)
+    requests = chats([gateway.headers], count, PROMPT_BYTES, stream=True, max_tokens=ENDLESS, **fields)
     async with open_streams(gateway.url, requests, seconds) as seen:
         await asyncio.sleep(_REST_S)
         before_s, events_before = cpu_s(gateway.pid), seen.events
         await asyncio.sleep(seconds)
         used_s, events = cpu_s(gateway.pid) - before_s, seen.events - events_before
-        findings.add("memory_mb", gateway.name, memory_mb(gateway.pid))
+        findings.add("memory_mb", subject, memory_mb(gateway.pid))
     if not events:
         raise BenchError(f"{gateway.name} relayed no event in {seconds:g} s")
-    findings.add("event_cpu_us", gateway.name, 1e6 * used_s / events)
+    findings.add("event_cpu_us", subject, 1e6 * used_s / events)
+    # A gateway that falls behind reads several events at once, and so looks cheaper than it is.
+    findings.add(
+        "events_missing_pct", subject, max(0.0, 100 - 100 * events / (count * TOKENS_PER_S * seconds))
+    )
     await asyncio.sleep(_REST_S)

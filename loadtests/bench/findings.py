@@ -49,8 +49,10 @@ class Target:
 TARGETS = (
     Target("CPU a request, to the best Rust router's", "request_cpu_us", OURS, 0.9, 0.5, RUST_ROUTERS),
     Target("CPU an event, to the best Rust router's", "event_cpu_us", OURS, 1.2, 0.8, RUST_ROUTERS),
+    Target("Events that it fell behind by, %", "events_missing_pct", OURS, 5),
     Target("Added latency, to the best Rust router's", "added_latency_us", OURS, 1.0, 0.6, RUST_ROUTERS),
     Target("CPU a request, 1,000 replicas and tenants to 10", "fleet_cpu_us", "1000", 1.5, 1.1, ["10"]),
+    Target("Streams short of 10,000, for want of open files", "crowd", "short_of_files", 0),
     Target("Memory with the most streams, MB", "crowd", "memory_mb", 1000),
     Target("Longest wait for a probe among them, s", "crowd", "probe_gap_s", 5),
     Target("Replicas taken out among them", "crowd", "taken_out", 0),

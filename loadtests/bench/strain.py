@@ -64,6 +64,7 @@ async def crowd(findings: Findings, repeats: int, seconds: float) -> None:
             seen.longest_gap_s, before_s = 0.0, cpu_s(gateway.pid)
             await asyncio.sleep(hold_s)
             findings.add("crowd", "streams", count)
+            findings.add("crowd", "short_of_files", _CROWD - count)
             findings.add("crowd", "memory_mb", memory_mb(gateway.pid))
             findings.add("crowd", "cores", (cpu_s(gateway.pid) - before_s) / hold_s)
             findings.add("crowd", "pause_ms", 1e3 * (seen.longest_gap_s - 1))
