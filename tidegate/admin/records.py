@@ -9,6 +9,7 @@ from tidegate.admin.parameters import OnlyModel, Since, epoch_of, models_named
 from tidegate.admin.responses import csv_response, json_response
 from tidegate.history import DEMAND_COLUMNS, USAGE_FIELDS, read_demand
 from tidegate.service import Service
+from tidegate.team.calls import Unanswered
 
 
 class Records:
@@ -40,7 +41,10 @@ class Records:
 
     async def usage(self, since: Since = None, format: Literal["json", "csv"] = "json") -> Response:
         """What each tenant has used of each model."""
-        totals = await self._service.archive.usage(epoch_of(since))
+        try:
+            totals = await self._service.archive.usage(epoch_of(since))
+        except Unanswered as error:
+            raise HTTPException(503, f"The totals would be short, as {error}. Ask again.") from None
         header = ("tenant", "model", *USAGE_FIELDS)
         rows = [
             (*who, *(round(used[name], 6 if name == "units" else None) for name in USAGE_FIELDS))

@@ -8,8 +8,8 @@ export class NeedsToken extends Error {}
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 export const keepToken = (token) => sessionStorage.setItem(TOKEN, token.trim());
 
-export const get = (route, query = {}) =>
-  call(`${route}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(READ_TIMEOUT_MS) });
+export const get = (route, query = {}, timeoutMs = READ_TIMEOUT_MS) =>
+  call(`${route}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(timeoutMs) });
 
 export const post = (route, body) => call(route, { method: "POST", body: JSON.stringify(body) });
 

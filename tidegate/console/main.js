@@ -9,16 +9,14 @@ import { showGpus } from "./gpus.js";
 import { showHeadline } from "./headline.js";
 import { condition, showModel, showModels } from "./model.js";
 import { showTimeline } from "./timeline.js";
-import { showUsage } from "./usage.js";
+import { refreshUsage } from "./usage.js";
 import { offerWhatIf } from "./what-if.js";
 
 const EVERY_MS = 2000;
-const USAGE_EVERY_MS = 20_000; // it costs the gateway most, and changes least
 const main = document.querySelector("main");
 
 let timer, shownAt, firstModel;
 let round = 0;
-let usageDueAt = 0;
 
 async function refresh() {
   clearTimeout(timer);
@@ -27,6 +25,7 @@ async function refresh() {
     const seen = await look(byId("range").value);
     if (mine !== round) return; // the reader has asked for something else meanwhile
     draw(seen);
+    refreshUsage(byId("range").value);
     showConnection();
   } catch (error) {
     if (mine !== round) return;
@@ -39,18 +38,17 @@ async function refresh() {
 async function look(since) {
   const status = await get("status");
   const name = chosenModel(status.models);
-  const [report, history, { events }, alerts, usage] = await Promise.all([
+  const [report, history, { events }, alerts] = await Promise.all([
     get("report", { since }),
     get("history", { since, model: name }),
     get("events", { since, limit: 200 }),
     get("events", { since, limit: 30, kind: "alert" }), // however much else has happened since
-    Date.now() >= usageDueAt && get("usage", { since }),
   ]);
   const earlier = alerts.events.filter(({ time }) => time < (events[0]?.time ?? Infinity));
-  return { status, name, report, history, usage, events: [...earlier, ...events] };
+  return { status, name, report, history, events: [...earlier, ...events] };
 }
 
-function draw({ status, name, report, history, usage, events }) {
+function draw({ status, name, report, history, events }) {
   main.hidden = false;
   byId("sign-in").hidden = true;
   showHeadline(status, report, events, Date.now() / 1000);
@@ -60,10 +58,6 @@ function draw({ status, name, report, history, usage, events }) {
   offerWhatIf(name, status.models[name]);
   showTimeline(report.incidents, events, Object.keys(status.models).length > 1);
   showGpus(status.gpus);
-  if (usage) {
-    showUsage(usage);
-    usageDueAt = Date.now() + USAGE_EVERY_MS;
-  }
 }
 
 /** The one in the address. Without one, the page opens on a model that is in trouble, and stays there. */
@@ -98,10 +92,7 @@ byId("sign-in").addEventListener("submit", (event) => {
   event.target.reset();
   refresh();
 });
-byId("range").addEventListener("change", () => {
-  usageDueAt = 0;
-  refresh();
-});
+byId("range").addEventListener("change", refresh);
 addEventListener("hashchange", refresh);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 handleActions(refresh);

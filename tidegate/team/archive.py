@@ -15,6 +15,8 @@ from tidegate.config.schema import Config
 from tidegate.history import USAGE, USAGE_FIELDS
 from tidegate.team.team import Team
 
+_USAGE_WITHIN_S = 100.0
+
 Usage = dict[tuple[str, str], Counter[str]]
 """By tenant and model."""
 
@@ -48,13 +50,19 @@ class Archive:
     ) -> list[Event]:
         query = [since, model, replica, kind, limit]
         events = await self._own_events(query)
-        for theirs in await self._ask_others("events", query):
+        team = self._team
+        for theirs in (await team.calls.gather(team.others, "events", query)).values() if team else ():
             events += msgspec.convert(theirs, list[Event])
         return sorted(events, key=lambda event: event.time)[-limit:]
 
     async def usage(self, since: float) -> Usage:
+        """People bill by it, so it raises `Unanswered` sooner than leave out a gateway that is running."""
+        team = self._team
+        others = (
+            [team.calls.ask(name, "usage", since, _USAGE_WITHIN_S) for name in team.others] if team else []
+        )
         totals: Usage = defaultdict(Counter)
-        for rows in (await self._own_usage(since), *await self._ask_others("usage", since)):
+        for rows in await asyncio.gather(self._own_usage(since), *others):
             for tenant, model, used in rows:
                 totals[tenant, model].update(used)
         return totals
@@ -69,8 +77,3 @@ class Archive:
         self._write_usage()
         sums = [each for store in self._stores for each in await store.sums(USAGE, since, USAGE_FIELDS)]
         return [(each.label, each.model, each.values) for each in sums]
-
-    async def _ask_others(self, name: str, argument: object) -> list[Any]:
-        if self._team is None:
-            return []
-        return list((await self._team.calls.gather(self._team.others, name, argument)).values())
