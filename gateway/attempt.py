@@ -30,6 +30,7 @@ class Ending(StrEnum):
     STREAMED = "streamed"  # its leg, to the end
     STALE = "stale"
     MISMATCH = "mismatch"
+    DISCREDITED = "discredited"  # its odd output is dropped, and the replica is back in service
     MOVED = "moved"  # admission has given the request another place, or paused it
     UNREACHABLE = "unreachable"
     BROKEN = "broken"
@@ -172,7 +173,11 @@ class Attempt:
             return
         replica = self.lane.replica
         serves = replica.state in (State.READY, State.DRAINING) and not replica.evacuate
-        if replica.vouched_at >= odd.since or (serves and now - odd.since > _CHECK_WAIT_S):
+        odd.discredited |= not serves
+        if odd.discredited:
+            if serves:
+                self.stop(Ending.DISCREDITED)
+        elif replica.vouched_at >= odd.since or (serves and now - odd.since > _CHECK_WAIT_S):
             odd.trusted = True
             self._relay(odd.release())
             if self._ended:

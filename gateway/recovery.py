@@ -46,7 +46,7 @@ class Recovery:
         flight = self._flight
         self.fresh_connection = ending is Ending.STALE
         refused_plan = ending is Ending.RESPONDED and not attempt.replica_erred
-        if ending in (Ending.STALE, Ending.STREAMED):
+        if ending in (Ending.STALE, Ending.STREAMED, Ending.DISCREDITED):
             return True
         if (ending is Ending.MISMATCH or refused_plan) and flight.answer.give_up_plan():
             return True

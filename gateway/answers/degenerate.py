@@ -7,6 +7,9 @@ client until the replica has been checked, so that the answer can still go on wh
 import re
 
 _ODD_EVENT = re.compile(rb'"(?:content|text|delta|reasoning\w*|thinking)":\s*"!+"|"token_ids":\s*\[0[],]')
+# Such a replica never chooses to stop, so its answers end by running out of tokens, perhaps after only one.
+_RAN_OUT = re.compile(rb'reason":\s*"(?:length|max_tokens|max_output_tokens)"|"status":\s*"incomplete"')
+_CLOSES_BLOCK = re.compile(rb'"type":\s*"(?:content_block_stop|response\.\w+\.done)"')
 _BANG = ord("!")  # one byte is found ten times as fast as two
 _DOUBTFUL_RUN = 3
 _LONGEST_CYCLE_BYTES = 16
@@ -14,13 +17,14 @@ _CYCLING_BYTES = 192
 
 
 class OddRun:
-    __slots__ = ("held", "length", "since", "trusted")
+    __slots__ = ("discredited", "held", "length", "since", "trusted")
 
     def __init__(self) -> None:
         self.held: list[bytes] = []
         self.length = 0
         self.since = 0.0
         self.trusted = False  # the replica passed its check, so this answer is as asked
+        self.discredited = False  # the replica has been taken out since, so no later check clears this run
 
     @classmethod
     def of_whole_response(cls, now: float) -> "OddRun":
@@ -44,7 +48,9 @@ class OddRun:
             self.held.append(event)
             if odd:
                 self.length += _DOUBTFUL_RUN if replica_in_doubt else 1
-            elif not self.doubtful:
+            if self.length and _RAN_OUT.search(event):
+                self.length += _DOUBTFUL_RUN
+            if not (odd or self.doubtful or (self.length and _CLOSES_BLOCK.search(event))):
                 passed += self.release()
         return passed
 
@@ -58,7 +64,9 @@ def may_hold_odd_token(data: bytes) -> bool:
 
 
 def ends_in_odd_run(response: bytes) -> bool:
-    return _BANG in response and b'!!!!"' in response
+    if _BANG not in response or b'!"' not in response:
+        return False
+    return b'!!!!"' in response or _RAN_OUT.search(response) is not None
 
 
 def cycles(tail: bytes) -> bool:

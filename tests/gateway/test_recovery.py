@@ -164,6 +164,43 @@ async def test_garbage_is_kept_from_the_client_until_the_replica_is_out(stream):
 
 
 @pytest.mark.parametrize("stream", [True, False])
+async def test_garbage_is_generated_again_when_its_replica_comes_right_before_it_could_move(stream):
+    async with rig(SimulatedReplica()) as r:
+        asked = start(r, stream=stream)
+        await (r.flowing() if stream else until(lambda: r.servers[0].running))
+        r.servers[0].inject("garbage")
+        await until(lambda: r.replicas[0].odd_output_at)
+        r.move(0, State.SUSPECT)
+        await until(lambda: r.model.pool.demand.queued)
+        r.servers[0].heal()
+        r.replicas[0].vouched_at = time.monotonic()
+        r.move(0, State.READY)
+        assert exact_flaw(await asked) is None
+        await r.settled()
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize("kind", ["chat", "completion", "whole", "messages", "responses"])
+async def test_an_answer_that_runs_out_of_tokens_on_its_first_garbage_is_kept_back_too(kind, tokens):
+    async with rig(*pair(speed=1000)) as r:
+        r.move(1, State.SUSPECT)
+        r.servers[0].inject("garbage")
+        path, body = request_of_kind(kind, "sim", "Hello", tokens)
+        asked = asyncio.create_task(r.client.ask(body, path))
+        await until(lambda: r.replicas[0].odd_output_at or asked.done())
+        r.move(1, State.READY)
+        r.move(0, State.SUSPECT)
+        assert exact_flaw(await asked) is None
+
+
+async def test_an_answer_that_stops_after_an_exclamation_mark_casts_no_doubt():
+    events = event("Hi") + event("!") + event("", "stop") + b"data: [DONE]\n\n"
+    async with rig(Scripted(STREAM_HEAD + chunk(events) + chunk(b""))) as r:
+        assert (await r.http.post(CHAT, json=chat(stream=True))).content == events
+        assert r.replicas[0].odd_output_at is None
+
+
+@pytest.mark.parametrize("stream", [True, False])
 async def test_garbage_that_was_asked_for_is_delivered_once_the_replica_is_vouched_for(stream):
     async with rig(SimulatedReplica(speed=1000)) as r:
         asked = asyncio.create_task(r.client.ask(chat(ASK_FOR_GARBAGE, stream=stream, max_tokens=1000)))
