@@ -72,26 +72,8 @@ class ClientConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._heard_at = time.monotonic()
-        if self._refused_at is not None:
-            return
-        try:
-            self._parser.feed_data(data)
-            if self._arriving is not None:
-                # The parser keeps a header or trailer to itself until it ends, which it may never do.
-                self._unparsed_bytes += len(data)
-                if self._unparsed_bytes > len(data) + self._listener.limits.header_bytes:
-                    self._refuse(self._head_too_large())
-                elif self._body_bytes > _BYTES_A_TURN:  # the loop would read 8 MB before anyone else's turn
-                    self._transport.pause_reading()
-                    self._listener.loop.call_soon(self._read_on)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserCallbackError as error:
-            if not isinstance(error.__context__, Refusal):
-                raise
-            self._refuse(error.__context__)
-        except httptools.HttpParserError as error:
-            self._refuse(Refusal(400, "bad_http", f"The request is not valid HTTP/1.1: {error}."))
+        while data and self._refused_at is None:
+            data = self._parse(data)
 
     def pause_writing(self) -> None:
         self._flow(time.monotonic())
@@ -205,6 +187,28 @@ class ClientConnection(asyncio.Protocol):
         self._next_request = None
         self._transport.close()
 
+    def _parse(self, data: bytes) -> bytes:
+        """Gives what must be parsed again."""
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            return self._without_upgrade() + data[upgrade.args[0] :]
+        except httptools.HttpParserCallbackError as error:
+            if not isinstance(error.__context__, Refusal):
+                raise
+            self._refuse(error.__context__)
+        except httptools.HttpParserError as error:
+            self._refuse(Refusal(400, "bad_http", f"The request is not valid HTTP/1.1: {error}."))
+        if self._arriving is not None:
+            # The parser keeps a header or trailer to itself until it ends, which it may never do.
+            self._unparsed_bytes += len(data)
+            if self._unparsed_bytes > len(data) + self._listener.limits.header_bytes:
+                self._refuse(self._head_too_large())
+            elif self._body_bytes > _BYTES_A_TURN:  # the loop would read 8 MB before anyone else's turn
+                self._transport.pause_reading()
+                self._listener.loop.call_soon(self._read_on)
+        return b""
+
     def _read_on(self) -> None:
         if len(self._arrived) <= _MOST_PIPELINED and not self._transport.is_closing():
             self._transport.resume_reading()
@@ -267,14 +271,14 @@ class ClientConnection(asyncio.Protocol):
         self._arriving, self._handler, self._body_bytes = None, None, 0
         self._body = io.BytesIO()
 
-    def _decline_upgrade(self, rest: bytes) -> None:
+    def _without_upgrade(self) -> bytes:
         """Java's client offers HTTP/2 on each POST, and the parser then stops short of the body."""
         exchange = self._arriving
         assert exchange is not None
         exchange.headers.pop(b"upgrade", None)
         head = b"".join(b"%s: %s\r\n" % header for header in exchange.headers.items())
         self._parser = httptools.HttpRequestParser(self)
-        self.data_received(b"%s %s HTTP/1.1\r\n%s\r\n%s" % (exchange.method, exchange.path, head, rest))
+        return b"%s %s HTTP/1.1\r\n%s\r\n" % (exchange.method, exchange.path, head)
 
     def _head_too_large(self) -> Refusal:
         limit = self._listener.limits.header_bytes

@@ -233,6 +233,7 @@ _REQUESTS = [
     b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n2\r\n{}\r\n\0000\r\nx: y\r\n\r\n"
     b"GET / HTTP/1.0\r\n\r\n",
     b"POST / HTTP/1.1\r\nconnection: upgrade\r\nupgrade: h2c\r\ncontent-length: 2\r\n\r\n{}",
+    b"PUT / HTTP/1.1\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n",
     b"CONNECT example.invalid:443 HTTP/1.1\r\n\r\n",
 ]
 _METRICS = [

@@ -124,6 +124,16 @@ async def test_an_offer_of_http2_is_declined_and_the_body_is_kept():
         assert r.servers[0].requests[0][2] == BODY
 
 
+async def test_clients_that_offer_http_2_are_refused_like_any_other_however_many_requests_they_send():
+    offer = "connection: Upgrade\r\nupgrade: h2c\r\n"
+    async with rig(Scripted(response())) as r:
+        reader, _ = await r.raw(post(BODY, "/nowhere", offer))
+        assert await status_and_code(reader) == (404, "unknown_route")
+        reader, _ = await r.raw(f"GET /healthz HTTP/1.1\r\n{offer}\r\n".encode() * 1000)
+        for _ in range(1000):
+            await reader.readuntil(b'"ok"}')
+
+
 async def test_http_1_0_gets_a_stream_with_no_chunks_from_a_replica_that_sends_none():
     events = event("Hi", "stop") + b"data: [DONE]\n\n"
 
