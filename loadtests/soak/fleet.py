@@ -27,6 +27,8 @@ DISTURBANCES = (*map(str, _FAULTS), "restart", "drain", "scale", "scale", "scale
 _SIZES = range(2, 6)
 _SUSPECT_AFTER_S = 2
 _HANG_AFTER_S = 5
+# A release from quarantine resets the back-off, which would otherwise keep a replica out for minutes.
+_RESTARTS = 3
 _WHOLE_WITHIN_S = 120.0
 _HELD = ("tasks", "client_connections", "held_bytes", "queued_requests", "replica_inflight", "replica_units")
 
@@ -40,7 +42,11 @@ def config(size: int) -> dict[str, Any]:
     model = {
         "replicas": {"command": [sys.executable, "-m", *engine], "gpus": 0, "grace": "1s"},
         "scale": {"min": size, "max": size},
-        "liveness": {"suspect_after": _SUSPECT_AFTER_S, "hang_after": _HANG_AFTER_S},
+        "liveness": {
+            "suspect_after": _SUSPECT_AFTER_S,
+            "hang_after": _HANG_AFTER_S,
+            "max_restarts": _RESTARTS,
+        },
     }
     tenants = {key: {"keys": [hash_key(key)], "priority": "interactive", "quota": 1e6} for key in KEYS}
     return {"models": {MODEL: model}, "tenants": tenants}
@@ -65,9 +71,6 @@ class Fleet:
             await self._tell(victim, "fault", fault=how, seconds=chance.uniform(1, 4))
             await asyncio.sleep(chance.uniform(1, 2 * _HANG_AFTER_S))
             await self._tell(victim, "fault", fault=None)
-            for replica in await self.whole():
-                if replica["id"] == victim["id"] and replica["restarts"] > victim["restarts"]:
-                    await self._order("restart", replica)  # an operator's restart renews its budget
         await self.whole()
 
     async def resize(self, size: int) -> None:
