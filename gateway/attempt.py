@@ -9,7 +9,7 @@ from gateway.admission.desk import Admission
 from gateway.admission.lane import Lane
 from gateway.admission.ticket import Ticket
 from gateway.answers.answer import Answer, Cut, Fault
-from gateway.answers.degenerate import OddRun, cycles, ends_in_odd_run, may_hold_odd_token
+from gateway.answers.degenerate import OddRun, cycles, holds_odd_run, may_hold_odd_token
 from gateway.answers.stencil import Stencil
 from gateway.pricing import Lap
 from gateway.settings import LimitSettings
@@ -152,7 +152,7 @@ class Attempt:
         self._parts.clear()
         if self.status == 200 and self.lane is not None and route.runs_model:
             self.lane.replica.last_life = now = monotonic()
-            if route.generates and ends_in_odd_run(self.body):
+            if route.generates and holds_odd_run(self.body):
                 self._odd = OddRun.of_whole_response(now)
                 self.lane.replica.odd_output_at = now
                 return
@@ -172,12 +172,11 @@ class Attempt:
                 self._relay(odd.release())
             return
         replica = self.lane.replica
-        serves = replica.state in (State.READY, State.DRAINING) and not replica.evacuate
-        odd.discredited |= not serves
-        if odd.discredited:
-            if serves:
-                self.stop(Ending.DISCREDITED)
-        elif replica.vouched_at >= odd.since or (serves and now - odd.since > _CHECK_WAIT_S):
+        if replica.state not in (State.READY, State.DRAINING) or replica.evacuate:
+            return
+        if replica.since > self.sent_at:  # it has been out meanwhile, so no later check clears this output
+            self.stop(Ending.DISCREDITED)
+        elif replica.vouched_at >= odd.since or now - odd.since > _CHECK_WAIT_S:
             odd.trusted = True
             self._relay(odd.release())
             if self._ended:

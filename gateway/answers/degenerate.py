@@ -6,7 +6,11 @@ client until the replica has been checked, so that the answer can still go on wh
 
 import re
 
-_ODD_EVENT = re.compile(rb'"(?:content|text|delta|reasoning\w*|thinking)":\s*"!+"|"token_ids":\s*\[0[],]')
+_ODD_EVENT = re.compile(
+    rb'"(?:content|text|delta|reasoning\w*|thinking)":\s*"'
+    rb'(?:\xef\xbf\xbd|\\ufffd)*!+"'  # what was made of a character before the garbage began is U+FFFD
+    rb'|"token_ids":\s*\[0[],]'
+)
 # Such a replica never chooses to stop, so its answers end by running out of tokens, perhaps after only one.
 _RAN_OUT = re.compile(rb'reason":\s*"(?:length|max_tokens|max_output_tokens)"|"status":\s*"incomplete"')
 _CLOSES_BLOCK = re.compile(rb'"type":\s*"(?:content_block_stop|response\.\w+\.done)"')
@@ -17,14 +21,13 @@ _CYCLING_BYTES = 192
 
 
 class OddRun:
-    __slots__ = ("discredited", "held", "length", "since", "trusted")
+    __slots__ = ("held", "length", "since", "trusted")
 
     def __init__(self) -> None:
         self.held: list[bytes] = []
         self.length = 0
         self.since = 0.0
         self.trusted = False  # the replica passed its check, so this answer is as asked
-        self.discredited = False  # the replica has been taken out since, so no later check clears this run
 
     @classmethod
     def of_whole_response(cls, now: float) -> "OddRun":
@@ -60,13 +63,13 @@ class OddRun:
 
 
 def may_hold_odd_token(data: bytes) -> bool:
-    return (_BANG in data and b'"!' in data) or data.find(b"[0") >= 0
+    return (_BANG in data and b'!"' in data) or data.find(b"[0") >= 0
 
 
-def ends_in_odd_run(response: bytes) -> bool:
-    if _BANG not in response or b'!"' not in response:
+def holds_odd_run(response: bytes) -> bool:
+    if _BANG not in response:
         return False
-    return b'!!!!"' in response or _RAN_OUT.search(response) is not None
+    return b"!!!!" in response or (b'!"' in response and _RAN_OUT.search(response) is not None)
 
 
 def cycles(tail: bytes) -> bool:

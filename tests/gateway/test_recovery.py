@@ -166,10 +166,10 @@ async def test_garbage_is_kept_from_the_client_until_the_replica_is_out(stream):
 @pytest.mark.parametrize("stream", [True, False])
 async def test_garbage_is_generated_again_when_its_replica_comes_right_before_it_could_move(stream):
     async with rig(SimulatedReplica()) as r:
-        asked = start(r, stream=stream)
+        asked = start(r, stream=stream, max_tokens=200, ignore_eos=True)
         await (r.flowing() if stream else until(lambda: r.servers[0].running))
         r.servers[0].inject("garbage")
-        await until(lambda: r.replicas[0].odd_output_at)
+        await (until(lambda: r.replicas[0].odd_output_at) if stream else asyncio.sleep(0.2))
         r.move(0, State.SUSPECT)
         await until(lambda: r.model.pool.demand.queued)
         r.servers[0].heal()
