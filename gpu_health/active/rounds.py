@@ -1,5 +1,6 @@
 """One round of active checks over some devices, in the order that finds the most."""
 
+import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,8 +45,11 @@ def run_round(ask: Ask, kinds: Mapping[str, str], level: Level, expected: Expect
         results[name].arithmetic = arithmetic
     # Each pass times all devices, so that a suspect is compared with its peers under the same conditions.
     votes: dict[tuple[str, str], list[Finding]] = {}
+    chance = random.Random(seed)
     for done in range(1, _PASSES + 1):
-        for name in results:  # one at a time: neighbours share a PCIe switch
+        # One at a time, since neighbours share a PCIe switch. In a fixed order, a disturbance that came
+        # as often as the passes would strike the same device in each.
+        for name in chance.sample(list(results), len(results)):
             results[name].speeds = ask([name], "speeds").get(name, {})
         report = judge_results(results, expected)
         for finding in filter(is_about_speed, report.findings):
