@@ -79,7 +79,7 @@ class Flight:
             raise Refusal(422, "poison_request", message)
         self.bill.reserve(self.ticket)
         if model.has_replicas:
-            model.admission.offer(self.ticket, now, model.provider is None or not may_overflow(self, now))
+            model.admission.offer(self.ticket, now, wait=not may_overflow(self, now))
 
     async def _serve(self) -> str:
         """The one retry loop."""

@@ -68,7 +68,8 @@ class Transcript:
             self.ids.fromlist(ids)
         self.tokens += count
         if thinking is not self.thinking:
-            self._turn(thinking)
+            self.thinking = thinking
+            del self._marks[:]
         kept = self.reasoning if thinking else self.content
         kept += text.encode()
         # Continued from inside a character, vLLM echoes the whole prompt. Only a token that brought
@@ -81,8 +82,3 @@ class Transcript:
         """Points to go on from, latest first: tokens of this leg, and bytes of `text` by then."""
         marks = self._marks
         return ((marks[at], marks[at + 1]) for at in range(len(marks) - 2, -1, -2))
-
-    def _turn(self, thinking: bool) -> None:
-        if thinking != self.thinking:
-            self.thinking = thinking
-            del self._marks[:]
