@@ -180,9 +180,9 @@ class Batcher:
         return clock + elapsed_s
 
     def _quiet_steps(self) -> int:
-        """The steps before the one in which a job finishes or the KV cache fills."""
+        """The steps before the one in which a job finishes or the KV cache fills. It has room to run too."""
         steps, batch = int(self._last_step) - self.steps - 1, len(self.decoding)
-        if batch > 1 and steps * batch > (spare := self.kv_tokens - self.kv_used_tokens):
+        if batch > 1 and steps * batch > (spare := self.kv_tokens - self.kv_used_tokens - batch):
             return max(0, spare // batch)
         return steps
 

@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from loadtests.engine.batching import Batcher, Job
@@ -64,6 +64,7 @@ def test_an_aborted_job_frees_its_slot_in_every_phase():
 arrivals = st.tuples(st.floats(0, 0.5), st.integers(1, 900), st.integers(1, 300), st.integers(-1, 1))
 
 
+@example([(0.0, 1, 118, 0), (0.0, 46, 153, 0), (0.0, 567, 35, 0)], 2, 800)  # a preemption in a last step
 @given(st.lists(arrivals, min_size=1, max_size=12), st.integers(1, 6), st.integers(800, 4000))
 def test_jumping_from_event_to_event_equals_taking_every_step(arrivals, slots, kv_tokens):
     def run(next_time):
