@@ -2,14 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 DEV := .venv/installed-dev
+INSTALL_UNCOMPILED := HATCH_BUILD_NO_HOOKS=1 $(BIN)/pip install --quiet --editable
+IS_COMPILED := TIDEGATE_INTERPRET= $(BIN)/tidegate --version | grep -q compiled
 
 # The tests start many processes, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak fuzz
+.PHONY: demo compile test lint bench soak fuzz
 
 demo: $(INSTALLED)
 	$(BIN)/tidegate demo
+
+compile: $(INSTALLED)
+	$(IS_COMPILED) || $(BIN)/pip install --quiet --editable .
+	$(IS_COMPILED) || { echo "Not compiled. '$(BIN)/pip install -v -e .' says why." >&2; exit 1; }
 
 test: $(DEV)
 	$(BIN)/pytest -q -n 3 -m "not (slow or torch or vllm or kubernetes or browser)"
@@ -20,21 +26,21 @@ lint: $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(INSTALLED)
+bench: compile
 	$(BIN)/tidegate loadtest bench
 
-soak: $(INSTALLED)
+soak: compile
 	$(BIN)/tidegate loadtest soak
 
-fuzz: $(INSTALLED)
+fuzz: compile
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz 60
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL_UNCOMPILED) .
 	touch $@
 
 $(DEV): $(INSTALLED)
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL_UNCOMPILED) ".[dev]"
 	touch $@

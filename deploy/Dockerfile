@@ -3,8 +3,10 @@
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
 COPY . /source
-RUN python3 -m venv /opt/tidegate && /opt/tidegate/bin/pip install --no-cache-dir "/source[kubernetes,otel]"
+RUN python3 -m venv /opt/tidegate && /opt/tidegate/bin/pip install --no-cache-dir "/source[kubernetes,otel]" \
+    && /opt/tidegate/bin/tidegate --version | grep compiled
 
 FROM ${BASE}
 COPY --from=build /opt/tidegate /opt/tidegate

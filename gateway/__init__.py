@@ -2,3 +2,7 @@
 
 Private: no name in this package is kept stable between releases.
 """
+
+from gateway import compiled
+
+compiled.prefer()

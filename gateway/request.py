@@ -6,6 +6,7 @@ Top-level values stay as the client's own bytes: unknown fields pass, and a prom
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -42,10 +43,11 @@ _AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: in
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{]}'))
 
 
-class Request(msgspec.Struct):
+@dataclass(slots=True)
+class Request:
     route: Route
     body: bytes
-    fields: dict[str, Raw] = msgspec.field(default_factory=dict)
+    fields: dict[str, Raw] = field(default_factory=dict)
     model: str | None = None
     stream: bool = False
     prompts: int = 1
@@ -125,9 +127,10 @@ def parse(route: Route, body: bytes) -> Request:
         raise Refusal(400, "bad_json", f"The body is not valid JSON: {error}.") from None
     if len(fields) > _MOST_FIELDS:
         raise Refusal(400, "bad_json", f"The body has over {_MOST_FIELDS:,} fields at its top level.")
-    request.model = model = request.get("model")
+    model = request.get("model")
     if model is not None and not isinstance(model, str):
         raise Refusal(400, "bad_model", "`model` must be a string. GET /v1/models lists the models.")
+    request.model = model
     if route.generates:
         request.stream = request.flag("stream")
         if "n" in fields:

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 raise_file_limit()  # a burst of 2,048 requests holds both ends of each connection in this one process
+
+
+@pytest.fixture(autouse=True)
+def no_exception_is_left_half_handled():
+    """Compiled coroutines can leave one so, and it would become the context of every later error."""
+    yield
+    assert sys.exception() is None
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """What was committed, installed as a user would, away from this checkout."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -24,6 +25,18 @@ def installed(need, tmp_path_factory):
     subprocess.run([*pip, "wheel", "--no-deps", f"git+file://{ROOT}"], cwd=home, check=True)
     subprocess.run([*pip, "install", *home.glob("tidegate-*.whl")], cwd=home, check=True)
     return home / "venv/bin"
+
+
+def test_its_hot_path_is_compiled(installed, tmp_path):
+    version = subprocess.check_output([installed / "tidegate", "--version"], cwd=tmp_path, text=True)
+    assert version.endswith("hot path compiled\n")
+
+
+def test_with_no_compiler_it_still_builds_and_for_any_platform(need, tmp_path):
+    need((ROOT / ".git").exists(), "this is not a git checkout")
+    command = [sys.executable, "-m", "pip", "--quiet", "wheel", "--no-deps", f"git+file://{ROOT}"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"CC": "no-such-compiler"}, check=True)
+    assert len(list(tmp_path.glob("tidegate-*-py3-none-any.whl"))) == 1
 
 
 def test_it_serves(installed, tmp_path):

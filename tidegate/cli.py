@@ -5,6 +5,7 @@ import pkgutil
 
 import click
 
+from gateway.compiled import hot_path
 from tidegate import commands
 
 
@@ -22,7 +23,7 @@ class _Commands(click.Group):
 
 
 @click.group("tidegate", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="tidegate", message="%(package)s %(version)s")
+@click.version_option(package_name="tidegate", message=f"%(package)s %(version)s, hot path {hot_path()}")
 def main() -> None:
     """A reliability gateway for LLM inference on vLLM.
 

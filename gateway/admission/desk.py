@@ -119,9 +119,9 @@ class Admission:
         for ticket in self._overdue(now):
             self._turn_away(ticket, refusals.timed_out(self.pool, now - ticket.queued_at))
         displaced = self._waiting.displaced()
-        versions = {replica.version for replica in self.pool.replicas.values()} if displaced else set()
+        versions = {None, *(r.version for r in self.pool.replicas.values())} if displaced else set()
         for ticket in displaced:
-            outdated = ticket.version not in (None, *versions) and bool(self.router.ready)
+            outdated = ticket.version not in versions and bool(self.router.ready)
             if ticket.lane is None and (outdated or now > ticket.deadline):
                 self._waiting.discard(ticket)
                 ticket.refusal = refusals.stranded(outdated)

@@ -1,9 +1,8 @@
 """One request's claim on a model's capacity."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-from msgspec import Struct
 
 from fleet.replica import Replica, Work
 from gateway.errors import Refusal
@@ -25,7 +24,8 @@ def _always() -> bool:
     return True
 
 
-class Ticket(Struct, eq=False):
+@dataclass(slots=True, eq=False)
+class Ticket:
     # What it asks for.
     prompt_tokens: int
     output_tokens: float  # expected, for each sequence

@@ -12,6 +12,7 @@ from enum import Enum, IntEnum, auto
 from typing import Any
 
 import msgspec
+from mypy_extensions import mypyc_attr
 
 from gateway.answers.stencil import Stencil
 from gateway.answers.usage import Usage
@@ -46,6 +47,7 @@ class Prospect(IntEnum):
     SURE = 2
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Answer(ABC):
     __slots__ = (
         "_seed",

@@ -1,6 +1,5 @@
 """A streamed chat or completion."""
 
-from functools import cached_property
 from typing import Any
 
 from gateway.answers.answer import (
@@ -36,7 +35,7 @@ class ChoicesAnswer(Answer):
         self._edits: dict[str, object] = {}
         self._is_vllm = False
         self._transcripts: list[Transcript] = []
-        self._first_event = b""
+        self._voice = Voice()
         self._prompt_tokens: int | None = None
         self._reported: Usage | None = None
         self._usage_sent = False
@@ -51,7 +50,7 @@ class ChoicesAnswer(Answer):
         request = self.request
         count, limit = min(request.choices * request.prompts, _MOST_CHOICES), _stated_limit(request)
         self._transcripts = [Transcript(limit=limit) for _ in range(count)]
-        self._first_event, self._prompt_tokens = b"", None
+        self._voice.first_event, self._prompt_tokens = b"", None
         self._new_leg()
         hides_reasoning = "include_reasoning" in request.fields and not request.get("include_reasoning")
         # Asked for ids, vLLM leaves the prompt's text out of an echo.
@@ -189,8 +188,8 @@ class ChoicesAnswer(Answer):
             if b'"delta":{},"logprobs":null,"finish_reason":null' in event:
                 return  # vLLM sends this only to carry ids
             event = without_ids(event)
-        if not self._first_event and chunk.choices:
-            self._first_event = event
+        if not self._voice.first_event and chunk.choices:
+            self._voice.first_event = event
         out.append(event)
 
     def _cut_stencil(self, chunk: Chunk, event: bytes, hides_ids: bool) -> None:
@@ -258,10 +257,6 @@ class ChoicesAnswer(Answer):
             "total_tokens": total,
             "completion_tokens": usage.output_tokens,
         }
-
-    @cached_property
-    def _voice(self) -> Voice:
-        return Voice(self._first_event)
 
     def _end_leg(self, out: list[bytes]) -> None:
         self.leg_over = True

@@ -15,20 +15,25 @@ _IDS = re.compile(rb'token_ids":\s*\[[^\]]*\]')
 
 
 class Voice:
-    def __init__(self, first_event: bytes) -> None:
-        try:
-            first = parse(payload(first_event) or b"{}")
-        except Cut:  # it was passed on, since the fields that are read were sound
-            first = {}
-        self._identity = _identity_of(first)
+    __slots__ = ("_identity", "first_event")
+
+    def __init__(self) -> None:
+        self.first_event = b""  # decoded only if an event must be written, which is rare
+        self._identity: dict[str, Any] = {}
 
     def event(self, document: dict[str, Any]) -> bytes:
-        self._identity = self._identity or _identity_of(document)
+        self._identity = self._identity or self._first_identity() or _identity_of(document)
         return b"data: " + msgspec.json.encode(self._identity | document | self._identity)
 
     def out_of_tokens(self, api: Api, index: int) -> bytes:
         nothing: dict[str, object] = {"delta": {}} if api is Api.CHAT else {"text": ""}
         return self.event({"choices": [{"index": index, **nothing, "finish_reason": "length"}]})
+
+    def _first_identity(self) -> dict[str, Any]:
+        try:
+            return _identity_of(parse(payload(self.first_event) or b"{}"))
+        except Cut:  # it was passed on, since the fields that are read were sound
+            return {}
 
 
 def without_ids(event: bytes) -> bytes:

@@ -31,6 +31,8 @@ _SLOWEST_BYTES_PER_S = 1000
 
 
 class ClientConnection(asyncio.Protocol):
+    __deletable__ = ("_parser",)
+
     def __init__(self, listener: "Listener") -> None:
         self._listener = listener
         self._parser = httptools.HttpRequestParser(self)

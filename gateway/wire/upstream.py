@@ -84,11 +84,7 @@ class Upstream:
 
 
 class Connection(asyncio.Protocol):
-    __slots__ = (
-        "_bodiless_bytes", "_chunks", "_complete", "_ends_by_closing", "_has_head", "_headers", "_heard",
-        "_parser", "_reading", "_reusable", "_transport", "_upstream", "connecting", "idle_since", "on_body",
-        "receiver",
-    )  # fmt: skip
+    __deletable__ = ("_parser",)
 
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream

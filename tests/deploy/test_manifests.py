@@ -151,5 +151,5 @@ def test_the_image_is_built_from_every_package_at_the_charts_version():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     lines = (ROOT / "deploy/Dockerfile.dockerignore").read_text().splitlines()
     packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-    assert {f"!{name}" for name in packages} <= set(lines)
+    assert {f"!{name}" for name in (*packages, "hatch_build.py")} <= set(lines)
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["project"]["version"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from gateway.compiled import hot_path
 from loadtests import peers
 from loadtests.bench import contest, strain
 from loadtests.bench.callers import BenchError
@@ -70,7 +71,7 @@ def bench(
     except (peers.StartError, BenchError) as error:
         raise click.ClickException(str(error)) from None
     finally:
-        result = {"figures": findings.figures(), "targets": findings.verdicts()}
+        result = {"figures": findings.figures(), "targets": findings.verdicts(), "hot_path": hot_path()}
         _print({**result, "skipped": skipped, "load_average": load_average}, as_json)
     if not finished or not all(verdict["met"] for verdict in findings.verdicts()):
         raise click.ClickException(
@@ -101,6 +102,7 @@ def _print(result: dict[str, Any], as_json: bool) -> None:
     ]
     print_table(["Target", "Median", "Range", "At most", "Aim", "Met"], rows, words=1)
     click.echo(f"\nThe load average was {result['load_average']:.1f} at the start.")
+    click.echo(f"Tidegate's hot path was {result['hot_path']}.")
     echo_skipped(result["skipped"])
 
 

@@ -1,0 +1,57 @@
+"""Imports the hot path as machine code, where `hatch_build.py` has compiled it from this very source.
+
+A build is kept under the digest of its source. So an edit takes effect at once, interpreted,
+and stale code never runs.
+"""
+
+import hashlib
+import os
+import sys
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from importlib.util import spec_from_file_location
+from pathlib import Path
+
+BUILDS = Path(__file__).with_name("_builds")
+
+# What most requests run. docs/architecture.md says what their code must keep to.
+_HOT = {
+    "gateway": "attempt bill containment flight model outgoing overflow pricing request tally tenants",
+    "gateway.admission": "affinity desk lane router ticket",
+    "gateway.answers": "answer choices degenerate stencil transcript usage voice",
+    "gateway.wire": "client_connection events exchange headers listener outbox upstream",
+}
+MODULES = [f"{package}.{name}" for package, names in _HOT.items() for name in names.split()]
+
+_SUFFIX = EXTENSION_SUFFIXES[0]  # it names the interpreter and the platform
+# Compiled code checks values against their annotations, those of the records that it imports included.
+_SOURCES = ("gateway/**/*.py", "fleet/*.py", "model_units/*.py")
+
+
+def build_directory() -> Path:
+    root, digest = Path(__file__).parents[1], hashlib.sha256(_SUFFIX.encode())
+    for path in sorted(path for pattern in _SOURCES for path in root.glob(pattern) if path.is_file()):
+        digest.update(b"%s\0%s\0" % (path.relative_to(root).as_posix().encode(), path.read_bytes()))
+    return BUILDS / digest.hexdigest()[:16]
+
+
+def prefer() -> None:
+    if BUILDS.is_dir() and not os.environ.get("TIDEGATE_INTERPRET"):
+        directory = build_directory()
+        if directory.is_dir():
+            sys.meta_path.insert(0, _Finder(directory))
+
+
+def hot_path() -> str:
+    """How it runs in this process."""
+    return "compiled" if any(isinstance(finder, _Finder) for finder in sys.meta_path) else "interpreted"
+
+
+class _Finder:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if not name.startswith("gateway."):
+            return None
+        file = self._directory / (name.replace(".", "/") + _SUFFIX)
+        return spec_from_file_location(name, file) if file.exists() else None
