@@ -17,11 +17,12 @@ from gateway.attempt import Attempt, Ending
 from gateway.bill import Bill
 from gateway.errors import Refusal
 from gateway.model import Model
-from gateway.outgoing import asker, for_replica
+from gateway.outgoing import for_replica
 from gateway.overflow import ask_provider, may_overflow
 from gateway.recovery import Recovery
 from gateway.request import Edits, Request
 from gateway.settings import LimitSettings
+from gateway.side_calls import asker
 from gateway.stalls import Advice, advise
 from gateway.tenants import Tenant
 from gateway.wire.exchange import Exchange

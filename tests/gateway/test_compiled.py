@@ -47,6 +47,8 @@ def miscompiled(source):
         if isinstance(node, ast.Try):
             while_handling = (inner for part in (*node.handlers, *node.finalbody) for inner in ast.walk(part))
             yield from (inner.lineno for inner in while_handling if isinstance(inner, ast.Await))
+        elif isinstance(node, ast.AsyncWith):  # leaving one is an await, but a timeout's never suspends
+            yield from (node.lineno for item in node.items if "asyncio.timeout(" not in ast.unparse(item))
         elif isinstance(node, ast.FunctionDef):
             yield from (one.lineno for one in node.decorator_list if "cached_property" in ast.unparse(one))
 
@@ -61,6 +63,7 @@ def test_a_compiled_module_keeps_to_what_mypyc_gets_right(module):
     [
         "try: pass\nfinally: await close()",
         "try: pass\nexcept OSError: await close()",
+        "async def a():\n  async with client: pass",
         "class A:\n  @functools.cached_property\n  def b(self): pass",
     ],
 )
