@@ -5,10 +5,12 @@ A thread would not do: the JSON decoder keeps the interpreter's lock, so every s
 
 import asyncio
 import contextlib
+import dataclasses
 import pickle
 import signal
 import struct
 import sys
+from typing import Any
 
 from msgspec import Raw
 
@@ -19,9 +21,11 @@ from gateway.routes import ROUTES, Route
 _SIZES = struct.Struct("!QQ")  # of a route's path, and of a body
 _SIZE = struct.Struct("!Q")
 _SLICE_BYTES = 2**18
+_NOT_SENT_BACK = ("route", "body", "fields")
 
-# A request without its bytes, and where each of its fields lies in the body; or a refusal's arguments.
-_Reading = tuple[Request, dict[str, slice]] | tuple[None, tuple[int, str, str]]
+# Where each field lies in the body, and the rest of the request; or a refusal's arguments.
+# Plain values, since one process may be compiled and the other not, and their objects then differ.
+_Reading = tuple[dict[str, slice], dict[str, Any]] | tuple[None, tuple[int, str, str]]
 
 
 class LargeBodies:
@@ -41,10 +45,9 @@ class LargeBodies:
             return parse(route, body)
         if reading[0] is None:
             raise Refusal(*reading[1])
-        request, view = reading[0], memoryview(body)
-        request.route, request.body = route, body
-        request.fields = {name: Raw(view[place]) for name, place in reading[1].items()}
-        return request
+        places, measures = reading
+        view = memoryview(body)
+        return Request(route, body, {name: Raw(view[place]) for name, place in places.items()}, **measures)
 
     async def close(self) -> None:
         process, self._process = self._process, None
@@ -86,8 +89,8 @@ def _read(route: Route, body: bytes) -> _Reading:
         if (at := body.find(memoryview(raw), at)) < 0:
             at = body.find(memoryview(raw))
         places[name] = slice(at, at + len(raw))
-    request.body, request.fields = b"", {}
-    return request, places
+    names = (field.name for field in dataclasses.fields(request) if field.name not in _NOT_SENT_BACK)
+    return places, {name: getattr(request, name) for name in names}
 
 
 def _serve() -> None:

@@ -37,7 +37,11 @@ def test_a_body_may_have_1000_fields(count, code):
     assert refusal_of(json.dumps(dict.fromkeys(range(count))).encode()) == code
 
 
-async def test_a_large_body_reads_as_a_small_one_would_though_a_client_leaves_or_the_reader_dies():
+@pytest.mark.parametrize("reader_interprets", ["", "1"])
+async def test_a_large_body_reads_as_a_small_one_would_though_a_client_leaves_or_the_reader_dies(
+    monkeypatch, reader_interprets
+):
+    monkeypatch.setenv("TIDEGATE_INTERPRET", reader_interprets)
     bodies = LargeBodies()
     body = b'{"n":1,' + json.dumps(chat(LONG, stream=True, n=2)).encode()[1:]
     before = set(psutil.Process().children())
