@@ -98,7 +98,6 @@ class Connection(asyncio.Protocol):
         self._bodiless_bytes = 0
         self._reading = True
         self._heard = self._has_head = self._complete = self._reusable = self._ends_by_closing = False
-        self._parser = httptools.HttpResponseParser(self)
 
     def send(self, head: bytes, body: Body, receiver: Receiver) -> None:
         self.receiver = receiver
@@ -132,6 +131,7 @@ class Connection(asyncio.Protocol):
         self.receiver = None
         if self.connecting is not None:
             self.connecting.cancel()
+            self.connecting = None
         if self._transport is not None:
             self._transport.abort()
 
@@ -143,6 +143,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._parser = httptools.HttpResponseParser(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
