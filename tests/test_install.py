@@ -16,13 +16,22 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 ROOT = Path(__file__).parents[1]
 
 
+def image_context(home):
+    """Only the files that the container image is built from."""
+    lines = (ROOT / "deploy/Dockerfile.dockerignore").read_text().splitlines()
+    paths = [line[1:] for line in lines if line.startswith("!")]
+    archive = subprocess.check_output(["git", "archive", "--prefix=source/", "HEAD", *paths], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=home, check=True)
+    return home / "source"
+
+
 @pytest.fixture(scope="module")
 def installed(need, tmp_path_factory):
     need((ROOT / ".git").exists(), "this is not a git checkout")
     home = tmp_path_factory.mktemp("installed")
     subprocess.run([sys.executable, "-m", "venv", home / "venv"], check=True)
     pip = [home / "venv/bin/pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", f"git+file://{ROOT}"], cwd=home, check=True)
+    subprocess.run([*pip, "wheel", "--no-deps", image_context(home)], cwd=home, check=True)
     subprocess.run([*pip, "install", *home.glob("tidegate-*.whl")], cwd=home, check=True)
     return home / "venv/bin"
 
