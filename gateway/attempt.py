@@ -8,7 +8,7 @@ from fleet.replica import State
 from gateway.admission.desk import Admission
 from gateway.admission.lane import Lane
 from gateway.admission.ticket import Ticket
-from gateway.answers.answer import Answer, Cut, Fault
+from gateway.answers.answer import Answer, Cut, Fault, Prospect
 from gateway.answers.degenerate import OddRun, cycles, holds_odd_run, may_hold_odd_token
 from gateway.answers.stencil import Stencil
 from gateway.pricing import Lap
@@ -22,6 +22,7 @@ _FIRST_ROUND_TOKENS = 8
 _ROUND_TOKENS = 64
 _LONE_ODD_TOKEN_S = 0.5
 _CHECK_WAIT_S = 6.0
+_TIMELY_CHECK_S = 0.5
 _DOUBT_LASTS_S = 5.0
 
 
@@ -30,7 +31,7 @@ class Ending(StrEnum):
     STREAMED = "streamed"  # its leg, to the end
     STALE = "stale"
     MISMATCH = "mismatch"
-    DISCREDITED = "discredited"  # its odd output is dropped, and the replica is back in service
+    DISCREDITED = "discredited"  # its odd output is dropped, though the replica is in service
     MOVED = "moved"  # admission has given the request another place, or paused it
     UNREACHABLE = "unreachable"
     BROKEN = "broken"
@@ -174,13 +175,24 @@ class Attempt:
         replica = self.lane.replica
         if replica.state not in (State.READY, State.DRAINING) or replica.evacuate:
             return
+        read_as_made = self._framer is not None and not self.was_paused
+        check_lag_s = replica.vouched_at - (odd.since if read_as_made else self.sent_at)
+        vouched = replica.vouched_at >= odd.since
         if replica.since > self.sent_at:  # it has been out meanwhile, so no later check clears this output
             self.stop(Ending.DISCREDITED)
-        elif replica.vouched_at >= odd.since or now - odd.since > _CHECK_WAIT_S:
+        elif vouched and check_lag_s > _TIMELY_CHECK_S and self._may_try_again():
+            self.answer.was_doubted = True  # the fault may have passed before the check began
+            self.stop(Ending.DISCREDITED)
+        elif vouched or now - odd.since > _CHECK_WAIT_S:
             odd.trusted = True
             self._relay(odd.release())
             if self._ended:
                 self._conclude()
+
+    def _may_try_again(self) -> bool:
+        """Odd output that comes a second time is what was asked for."""
+        answer = self.answer
+        return not answer.was_doubted and not (self._exchange.started and answer.prospect() is Prospect.SLIM)
 
     def _conclude(self) -> None:
         if self._framer is None:

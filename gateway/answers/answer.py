@@ -58,6 +58,7 @@ class Answer(ABC):
         "request",
         "stencil",
         "tokens_seen",
+        "was_doubted",
     )
 
     def __init__(self, request: Request, continuable: bool) -> None:
@@ -67,6 +68,7 @@ class Answer(ABC):
         self.leg_over = False
         self.tokens_seen = 0  # on all legs, sent or not: each is evidence of life
         self.may_fall_silent = False  # a parser in the replica may be keeping tokens back
+        self.was_doubted = False  # odd output that no timely check cleared has been generated again
         self.stencil: Stencil | None = None  # which may take the next event in place of `take`
         self._seed: int | None = None
 

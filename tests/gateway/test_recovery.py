@@ -13,6 +13,8 @@ from tests.gateway.rig import CHAT, STREAM_HEAD, Scripted, chat, chunk, event, p
 
 EXACT_KINDS = [kind for kind in KINDS if kind not in ("seeded", "n")]
 
+LATE_S = 0.6  # for a known-answer check to begin
+
 
 def pair(**options):
     return SimulatedReplica(**options), SimulatedReplica(**options)
@@ -200,14 +202,57 @@ async def test_an_answer_that_stops_after_an_exclamation_mark_casts_no_doubt():
         assert r.replicas[0].odd_output_at is None
 
 
-@pytest.mark.parametrize("stream", [True, False])
-async def test_garbage_that_was_asked_for_is_delivered_once_the_replica_is_vouched_for(stream):
-    async with rig(SimulatedReplica(speed=1000)) as r:
-        asked = asyncio.create_task(r.client.ask(chat(ASK_FOR_GARBAGE, stream=stream, max_tokens=1000)))
+@pytest.mark.parametrize("kind", ["chat", "completion", "whole", "messages", "responses"])
+async def test_garbage_that_has_passed_before_a_late_check_is_generated_again(kind):
+    async with rig(SimulatedReplica()) as r:
+        path, body = request_of_kind(kind, "sim", "Hello", 100)
+        asked = asyncio.create_task(r.client.ask(body, path))
+        await (until(lambda: r.servers[0].running) if kind == "whole" else r.flowing())
+        r.servers[0].inject("garbage")
         await until(lambda: r.replicas[0].odd_output_at)
+        r.servers[0].heal()
+        await asyncio.sleep(LATE_S)
         r.replicas[0].vouched_at = time.monotonic()
+        assert exact_flaw(await asked) is None
+        await r.settled()
+
+
+@pytest.mark.parametrize(
+    ("stream", "check_after_s", "calls"), [(True, 0, 1), (True, LATE_S, 2), (False, LATE_S, 2)]
+)
+async def test_garbage_that_was_asked_for_is_delivered_once_the_replica_is_vouched_for(
+    stream, check_after_s, calls
+):
+    async with rig(SimulatedReplica(speed=1000)) as r:
+        replica = r.replicas[0]
+        asked = asyncio.create_task(r.client.ask(chat(ASK_FOR_GARBAGE, stream=stream, max_tokens=1000)))
+        for _ in range(calls):
+            await until(lambda: (replica.odd_output_at or 0) > replica.vouched_at)
+            await asyncio.sleep(check_after_s)
+            replica.vouched_at = replica.odd_output_at + check_after_s
         assert (await asked).text == "!" * 1000
-        assert r.replicas[0].state is State.READY
+        assert (replica.state, len(r.servers[0].received)) == (State.READY, calls)
+
+
+async def test_no_check_is_timely_for_garbage_in_the_midst_of_a_long_whole_response():
+    async with rig(SimulatedReplica(speed=0.5)) as r:
+        asked = start(r, stream=False, max_tokens=200, ignore_eos=True)
+        await until(lambda: r.servers[0].running)
+        r.servers[0].inject("garbage")
+        await asyncio.sleep(LATE_S)
+        r.servers[0].heal()
+        await until(lambda: r.replicas[0].odd_output_at)
+        r.replicas[0].vouched_at = r.replicas[0].odd_output_at
+        assert exact_flaw(await asked) is None
+
+
+async def test_an_answer_that_could_not_go_on_is_delivered_after_a_late_check():
+    async with rig(SimulatedReplica(speed=1000), continuation={"enabled": False}) as r:
+        asked = asyncio.create_task(r.client.ask(chat(ASK_FOR_GARBAGE, stream=True, max_tokens=100)))
+        await until(lambda: r.replicas[0].odd_output_at)
+        r.replicas[0].vouched_at = time.monotonic() + LATE_S
+        assert (await asked).text == "!" * 100
+        assert len(r.servers[0].received) == 1
 
 
 async def test_a_request_that_kills_two_replicas_is_barred_and_spares_the_third():
