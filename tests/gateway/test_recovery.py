@@ -217,12 +217,13 @@ async def test_garbage_that_has_passed_before_a_late_check_is_generated_again(ki
         await r.settled()
 
 
-@pytest.mark.parametrize(
-    ("stream", "check_after_s", "calls"), [(True, 0, 1), (True, LATE_S, 2), (False, LATE_S, 2)]
-)
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(("check_after_s", "calls"), [(0, 1), (LATE_S, 2)])
 async def test_garbage_that_was_asked_for_is_delivered_once_the_replica_is_vouched_for(
-    stream, check_after_s, calls
+    monkeypatch, stream, check_after_s, calls
 ):
+    if not check_after_s:  # a busy machine must not make the check a late one
+        monkeypatch.setattr("gateway.attempt._TIMELY_CHECK_S", 60.0)
     async with rig(SimulatedReplica(speed=1000)) as r:
         replica = r.replicas[0]
         asked = asyncio.create_task(r.client.ask(chat(ASK_FOR_GARBAGE, stream=stream, max_tokens=1000)))
