@@ -83,6 +83,7 @@ async def test_bodies_in_memory_and_connections_are_bounded():
 
 async def test_idle_connections_give_way_when_they_fill_the_limit():
     async with rig(Scripted(response()), limits={"connections": 3}) as r:
+        await asyncio.sleep(0.5)  # between two reviews, or one might close the first and so spare the second
         slow, uploading = await r.raw(post(BODY)[:-1])
         idle = [await r.raw(b"") for _ in range(2)]
         async with asyncio.timeout(15):
