@@ -37,14 +37,8 @@ def survives(name, seconds):
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(SEEDS[TARGETS[name]]):
             Path(corpus, str(number)).write_bytes(seed)
-        command = [
-            sys.executable,
-            "-m",
-            "tests.fuzz",
-            seconds,
-            name,
-            corpus,
-        ]  # libFuzzer runs once in a process
+        # libFuzzer runs once in a process.
+        command = [sys.executable, "-m", "tests.fuzz", seconds, name, corpus]
         if subprocess.run(command, env=os.environ | {"TIDEGATE_INTERPRET": "1"}).returncode:
             return False
         for found in Path(corpus).iterdir():
