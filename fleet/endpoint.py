@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 Engine = Literal["vllm", "sglang"]
+Role = Literal["decode", "prefill"]  # a replica that decodes can also read prompts
 
 # vLLM runs the lowest number first. Clients' classes are -1, 0 and 1, so none outranks a probe.
 PROBE_RANK = -100

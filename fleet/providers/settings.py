@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from fleet.endpoint import Role
 from fleet.providers.command.registry.references import aliases_in
 from fleet.settings import Duration, Settings
 
@@ -72,6 +73,8 @@ class UrlSettings(Settings):
     """Its own limit on sequences, where that differs from the model's."""
     version: Version | None = None
     """Its own version, where that differs from `replicas.version`."""
+    role: Role = "decode"
+    """`prefill` makes it one of the replicas that only read long prompts, for the others to decode."""
 
 
 Url = Annotated[UrlSettings, or_its_url(UrlSettings)]
