@@ -143,7 +143,11 @@ class ModelScaler:
     def mean_speed(self, groups: ReplicasByScalingRole) -> float:
         """Where types differ, starting replicas count too, so that slow ones are made up for at once."""
         counted = groups.ready + groups.coming if len(self.types) > 1 else groups.ready
-        speeds = [replica.capacity for replica in counted if replica not in self.preloading]
+        speeds = [
+            replica.capacity * replica.traits.dp_ranks
+            for replica in counted
+            if replica not in self.preloading
+        ]
         return fmean(speeds) if speeds else 1.0
 
     def share_sleep(self, room: SleepMemory | None) -> None:
@@ -395,7 +399,9 @@ class ModelScaler:
             draining=sum(
                 not replica.empty for replica in (*groups.leaving, *groups.withheld, *groups.coming)
             ),
-            slots=pool.slots(groups.ready[0] if groups.ready else None),
+            slots=pool.slots(groups.ready[0]) * groups.ready[0].traits.dp_ranks
+            if groups.ready
+            else pool.slots(),
             startup_s=self.lead_time_s(groups),
             speed=self.mean_speed(groups),
             target=pool.on_time,

@@ -39,3 +39,4 @@ class FlagDetail:
     reason: str
     after_drain: AfterDrain | None = None  # only for the flags that drain
     evacuate: bool = False
+    spared_ranks: tuple[int, ...] = ()  # only for `HUNG`: the data-parallel ranks that still serve

@@ -5,7 +5,7 @@ forbids returns False, and is not an error.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fleet.demand import Demand
 from fleet.endpoint import Endpoint
@@ -34,7 +34,7 @@ class Pool:
     leading: bool = True  # of several gateways, only the leader changes the fleet
     following: bool = False  # another gateway judges the replicas and journals them, and this one copies
     watchers: list[Callable[[Replica], None]] = field(default_factory=list)
-    """Called, without awaiting, after a replica is added, removed or changes state."""
+    """Called, without awaiting, after a replica is added, removed or changes state, and on `notify`."""
 
     # The owner is `rollouts`.
     rolls_out: bool = False  # the config has `rollout`
@@ -47,7 +47,7 @@ class Pool:
     next_version: str | None = None  # of the replicas that it starts, while there are several versions
 
     def slots(self, replica: Replica | None = None) -> int:
-        """The sequences that clients may hold on a replica: all but one, which is the probe's."""
+        """The sequences that clients may hold on one rank of a replica: all but one, which is the probe's."""
         return max(1, ((replica and replica.max_num_seqs) or self.max_num_seqs) - 1)
 
     def in_state(self, *states: State) -> list[Replica]:
@@ -96,6 +96,18 @@ class Pool:
             replica.reason = reason
             self._announce(replica, replica.state, reason, **evidence)
         return True
+
+    def spare_ranks(self, replica: Replica, dp_ranks: tuple[int, ...]) -> None:
+        """Keeps these ranks of a hung replica in rotation."""
+        hung = replica.flags.get(Flag.HUNG)
+        if hung is not None and hung.spared_ranks != dp_ranks:
+            replica.flags[Flag.HUNG] = replace(hung, spared_ranks=dp_ranks)
+            self.notify(replica)
+
+    def notify(self, replica: Replica) -> None:
+        """Tells the watchers of a change that is not one of state, such as in its number of ranks."""
+        for watcher in self.watchers:
+            watcher(replica)
 
     def eject(self, replica: Replica, reason: str, now: float) -> None:
         """Keeps it out of this gateway's rotation, through restarts too, until the flag is cleared."""
@@ -192,8 +204,7 @@ class Pool:
     def _announce(self, replica: Replica, kind: str, reason: str, **evidence: object) -> None:
         if not self.following:
             self.journal.record(str(kind), reason, model=self.model, replica=replica.id, **evidence)
-        for watcher in self.watchers:
-            watcher(replica)
+        self.notify(replica)
 
 
 def _derive_state(replica: Replica, reason: str, draining: bool) -> None:

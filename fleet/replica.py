@@ -65,7 +65,7 @@ class Replica:
     node: str | None = None
     gpus: tuple[str, ...] = ()
     gpu_type: str = ""  # one of `gpus.types`, where its provider chose it
-    capacity: float = 1.0  # its speed, against the replica that the model's costs describe
+    capacity: float = 1.0  # the speed of each of its ranks, against what the model's costs describe
     max_num_seqs: int | None = None  # where it differs from the model's
     restarts: int = 0
     exit: str | None = None  # how its process ended, once it has
@@ -86,13 +86,17 @@ class Replica:
     inflight: int = 0  # sequences
     units: float = 0.0
 
+    # The owner is the gateway's `OutlierDetector`.
+    failures: int = 0  # lately
+
     # Other gateways' requests on it. The owner is `tidegate.peers`.
     inflight_elsewhere: int = 0
     units_elsewhere: float = 0.0
     open_elsewhere: bool = False  # another gateway may yet send it work
 
     # What has been seen of it. Whoever sees something reports it, through the methods below.
-    last_life: float = 0.0
+    last_life: float = 0.0  # of any of its ranks
+    rank_life: dict[int, float] = field(default_factory=dict)  # by data-parallel rank, where it has several
     odd_output_at: float | None = None  # when an answer last looked degenerate
     pace: Pace = field(default_factory=Pace)
 
@@ -103,9 +107,21 @@ class Replica:
     answers_wrongly: bool = False  # it failed its last known-answer check
     api_blocked: bool = False  # silent, and /health is too: a heavy request may be the cause
 
-    def saw_life(self, at: float) -> None:
+    def saw_life(self, at: float, dp_rank: int | None = None) -> None:
         if at > self.last_life:
             self.last_life = at
+        if dp_rank is not None and at > self.rank_life.get(dp_rank, 0.0):
+            self.rank_life[dp_rank] = at
+
+    def life_of(self, dp_rank: int | None) -> float:
+        return self.last_life if dp_rank is None else self.rank_life.get(dp_rank, 0.0)
+
+    def serves_on(self, dp_rank: int) -> bool:
+        """It is ready, or is suspect only because other ranks of it are silent."""
+        if self.state is State.READY:
+            return True
+        hung = self.flags.get(Flag.HUNG) if self.state is State.SUSPECT and len(self.flags) == 1 else None
+        return hung is not None and dp_rank in hung.spared_ranks
 
     def saw_odd_output(self, at: float) -> None:
         """Liveness then checks its answers to known prompts."""
@@ -115,7 +131,7 @@ class Replica:
         """A new process has taken its place, so what was seen of the old one no longer holds."""
         self.exit = self.odd_output_at = None
         self.traits, self.pace, self.weight, self.api_blocked = Traits(), Pace(), 1.0, False
-        self.answers_wrongly = False
+        self.answers_wrongly, self.rank_life = False, {}
 
     @property
     def healthy(self) -> bool:

@@ -8,7 +8,7 @@ class Traits:
     """What liveness has learned by asking the replica. None is unknown."""
 
     prefill_tokens_per_s: float | None = None
-    kv_tokens: int | None = None
+    kv_tokens: int | None = None  # of one data-parallel rank
     max_model_len: int | None = None
     model_root: str | None = None  # this and the next are from its entry in /v1/models
     model_parent: str | None = None
@@ -17,6 +17,8 @@ class Traits:
     has_token_routes: bool = False  # render, generate and derender, which `--enable-scale-out` adds
     accepts_priority: bool = True
     refused_fields: tuple[str, ...] = ()  # of those that the gateway adds to a streamed request
+    dp_ranks: int = 1
+    takes_dp_rank: bool = False  # it has several, and runs a request on the one that a header names
 
 
 @dataclass(slots=True)

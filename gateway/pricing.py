@@ -30,9 +30,13 @@ class LoadSnapshot(Struct, frozen=True, gc=False):
     @classmethod
     def of(cls, load: ReplicaLoad, now: float) -> "LoadSnapshot":
         load.total(now)
-        sequences = load.replica.inflight
         return cls(
-            now, load.sequence_seconds, load.kv_token_seconds, load.prefill_units, sequences, load.kv_tokens
+            now,
+            load.sequence_seconds,
+            load.kv_token_seconds,
+            load.prefill_units,
+            load.inflight,
+            load.kv_tokens,
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from gateway.model import Model
+from gateway.proxy.outgoing import rank_header
 from gateway.routing.reservation import BATCH, STANDARD, ReplicaLoad, Reservation
 from gateway.settings import LimitSettings
 from gateway.side_calls import CallBroke, ErrorResponse, SideCalls
@@ -51,7 +52,13 @@ async def _post(
     priority = {"priority": endpoint.priority(rank)} if replica.traits.accepts_priority else {}
     body = msgspec.json.encode({"model": endpoint.served_name, **fields, **priority})
     calls = SideCalls(
-        model.upstream(replica), replica.traits, endpoint.served_name, b"", _JSON, lambda _: body, _LIMITS
+        model.upstream(replica),
+        replica.traits,
+        endpoint.served_name,
+        b"",
+        _JSON + rank_header(load),
+        lambda _: body,
+        _LIMITS,
     )
     try:
         async with asyncio.timeout(_ANSWER_WITHIN_S):
@@ -61,5 +68,5 @@ async def _post(
         return error.status, error.body
     except (CallBroke, TimeoutError):
         return 0, b""
-    replica.saw_life(time.monotonic())
+    replica.saw_life(time.monotonic(), load.picked_rank)
     return 200, bytes(call.body)

@@ -91,15 +91,15 @@ class LivenessDriver:
         """Probes a replica that another gateway suspects."""
         self._monitor.probe_now(replica, time.monotonic())
 
-    def send_probe(self, replica: Replica, health: HealthState, kind: ProbeKind) -> None:
+    def send_probe(self, replica: Replica, health: HealthState, kind: ProbeKind, dp_rank: int | None) -> None:
         prober = self._probers.get(replica)
         if prober is None or prober.health is not health:
             prober = self._probers[replica] = Prober(self._pool, replica, health, self._tls)
         task = self._probing.setdefault(replica, BackgroundTasks()).start(
-            self._run_probe(replica, prober, kind)
+            self._run_probe(replica, prober, kind, dp_rank)
         )
         # Here, because a task that is cancelled before its first step runs no `finally`.
-        task.add_done_callback(lambda _: self._on_probe_done(replica, health, kind, task))
+        task.add_done_callback(lambda _: self._on_probe_done(replica, health, kind, dp_rank, task))
 
     def kill(self, replica: Replica, order: KillOrder) -> None:
         for hook in self.on_restart:
@@ -135,10 +135,14 @@ class LivenessDriver:
         if self._ticked_at is not None:
             self._monitor.review(replica, self._now())
 
-    async def _run_probe(self, replica: Replica, prober: Prober, kind: ProbeKind) -> None:
+    async def _run_probe(
+        self, replica: Replica, prober: Prober, kind: ProbeKind, dp_rank: int | None
+    ) -> None:
         match kind:
             case ProbeKind.PROBE:
-                await prober.probe(will_check=self.settings.check_answers_every_s > 0)
+                await prober.probe(dp_rank, will_check=self.settings.check_answers_every_s > 0)
+            case ProbeKind.RANK_PROBE:
+                await prober.probe_rank(dp_rank)
             case ProbeKind.SURVEY:
                 await prober.survey()
             case ProbeKind.PING:
@@ -150,14 +154,19 @@ class LivenessDriver:
                     self._monitor.record_answers(replica, prober.health, answers, time.monotonic())
 
     def _on_probe_done(
-        self, replica: Replica, health: HealthState, kind: ProbeKind, task: asyncio.Task[None]
+        self,
+        replica: Replica,
+        health: HealthState,
+        kind: ProbeKind,
+        dp_rank: int | None,
+        task: asyncio.Task[None],
     ) -> None:
-        kind.end(health)
+        kind.end(health, dp_rank)
         if task.cancelled():
             return
         if error := task.exception():
             log.error("Probing %s failed", replica.id, exc_info=error)
-        else:
+        elif kind is not ProbeKind.RANK_PROBE:  # a review for each of many ranks would add up
             self._review(replica)
 
     async def _kill(

@@ -1,6 +1,7 @@
 """The probes that were sent to one replica's process, and their results."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -69,6 +70,7 @@ class HealthState:
     slot: ProbeTimer = field(default_factory=ProbeTimer)
     ping: ProbeTimer = field(default_factory=ProbeTimer)
     scrape: ProbeTimer = field(default_factory=ProbeTimer)
+    rank_probes: dict[int, ProbeTimer] = field(default_factory=lambda: defaultdict(ProbeTimer))
 
     # This file, in the `record_` methods.
     outcome: ProbeOutcome | None = None  # of the last request in the slot
@@ -80,7 +82,6 @@ class HealthState:
     heard_at: float = NEVER  # any reply at all, which shows that the network works
     progress: Progress = field(default_factory=dict)
     progress_at: float = NEVER
-    engine_life: dict[str, float] = field(default_factory=dict)  # only where there are several engines
 
     # probes/prober.py.
     slot_tokens: int = 0  # of the survey's prompt, when it is long enough to need an allowance
@@ -112,10 +113,19 @@ class HealthState:
     reported: frozenset[str] = frozenset()  # the alerts that have been journalled since it was last healthy
 
     def life_at(self, replica: Replica, now: float) -> float:
-        """One engine of several can hang while the others' tokens flow, so the quietest counts."""
-        if self.engine_life and now - self.progress_at < _FRESH_SCRAPE_S:
-            return min(self.engine_life.values())
-        return replica.last_life
+        """One rank of several can hang while the others' tokens flow, so the quietest counts."""
+        return replica.life_of(self.quietest_rank(replica, now))
+
+    def quietest_rank(self, replica: Replica, now: float) -> int | None:
+        """None where there is one rank, or nothing tells them apart."""
+        if replica.traits.takes_dp_rank or self.judges_by_counters(replica, now):
+            return min(range(replica.traits.dp_ranks), key=replica.life_of)
+        return None
+
+    def judges_by_counters(self, replica: Replica, now: float) -> bool:
+        """The replica chooses the rank for each probe itself, so only its metrics show which one answered."""
+        traits = replica.traits
+        return traits.dp_ranks > 1 and not traits.takes_dp_rank and now - self.progress_at < _FRESH_SCRAPE_S
 
     @property
     def probe_unanswered(self) -> bool:
@@ -126,19 +136,19 @@ class HealthState:
         fresh = now - self.progress_at < _FRESH_SCRAPE_S
         return fresh and not self.compiling and fewest_generated(self.progress) > _FIRST_PROBES_TOKENS
 
-    def quietest_engine(self) -> str | None:
-        return min(self.engine_life, key=self.engine_life.__getitem__, default=None)
-
     def record_probe(
-        self, replica: Replica, outcome: ProbeOutcome, now: float, detail: str = "", engine: str | None = None
+        self,
+        replica: Replica,
+        outcome: ProbeOutcome,
+        now: float,
+        detail: str = "",
+        dp_rank: int | None = None,
     ) -> None:
         self.outcome, self.detail = outcome, detail
         if outcome is ProbeOutcome.ANSWERED:
-            replica.saw_life(now)
+            replica.saw_life(now, dp_rank)
             self.heard_at = now
             self.proven_at = self.slot.sent_at
-            if engine is not None and engine in self.engine_life:
-                self.engine_life[engine] = now
         elif outcome is ProbeOutcome.REJECTED:
             self.rejected_at = self.heard_at = now
         elif outcome is ProbeOutcome.REFUSED:
@@ -158,12 +168,19 @@ class HealthState:
 
     def record_scrape(self, replica: Replica, progress: Progress, now: float) -> None:
         """Only successful scrapes are recorded: a lost one is no evidence either way."""
+        several = replica.traits.dp_ranks > 1
         # Against an older page, a rise may be only the work that was done before a hang.
-        watched_from = now - _FRESH_SCRAPE_S if self.engine_life or not self.silence else self.silence.since
-        rose = engines_that_rose(self.progress, progress) if self.progress_at >= watched_from else []
-        if rose:
-            replica.saw_life(now)
-        known = self.engine_life if now - self.progress_at < _FRESH_SCRAPE_S else {}
-        lives = {engine: now if engine in rose else known.get(engine, now) for engine in progress}
-        self.engine_life = lives if len(lives) > 1 else {}
+        watched_from = now - _FRESH_SCRAPE_S
+        if self.silence and not self.judges_by_counters(replica, now):
+            watched_from = max(watched_from, self.silence.since) if several else self.silence.since
+        if self.progress_at >= watched_from:
+            for dp_rank in engines_that_rose(self.progress, progress):
+                replica.saw_life(now, dp_rank if several else None)
+        elif several and not replica.traits.takes_dp_rank:
+            self.start_watching_ranks(replica)
         self.progress, self.progress_at = progress, now
+
+    def start_watching_ranks(self, replica: Replica) -> None:
+        """Until now, what the replica showed counted for all of its ranks."""
+        for dp_rank in range(replica.traits.dp_ranks):
+            replica.saw_life(replica.last_life, dp_rank)

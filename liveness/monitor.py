@@ -1,6 +1,6 @@
 """One pool's liveness. It does no I/O and reads no clock, so a simulation can run it as it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from fleet.flags import AfterDrain, Flag
@@ -9,7 +9,7 @@ from fleet.pool import Pool
 from fleet.replica import Replica, State
 from fleet.state_store import StateStore
 from liveness.detection import slow_replicas
-from liveness.detection.diagnosis import Diagnosis, HealthAction, RestartCause, diagnose, evidence
+from liveness.detection.diagnosis import Diagnosis, HealthAction, RestartCause, diagnose, evidence, live_ranks
 from liveness.detection.known_answers import KnownAnswers, ReferenceAnswers, grade
 from liveness.detection.silence_tracking import (
     FLOWING_S,
@@ -40,7 +40,9 @@ _SETTLED = (State.READY, State.ASLEEP, State.QUARANTINED)
 class LivenessIO(Protocol):
     """Both calls return at once. Their results are written into the health state and the pool."""
 
-    def send_probe(self, replica: Replica, health: HealthState, kind: ProbeKind) -> None: ...
+    def send_probe(
+        self, replica: Replica, health: HealthState, kind: ProbeKind, dp_rank: int | None
+    ) -> None: ...
 
     def kill(self, replica: Replica, order: KillOrder) -> None: ...
 
@@ -113,17 +115,19 @@ class HealthMonitor:
             self._check_own_side(replica, health, now)
         if diagnosis := diagnose(replica, health, self.settings, self._manages, self._stalled_at, now):
             self._apply(replica, health, diagnosis, now)
+        if Flag.HUNG in replica.flags:
+            pool.spare_ranks(replica, live_ranks(replica, health, self.settings, now))
         if replica.state not in UNWATCHED and not replica.exit:
-            for kind in due_probes(replica, health, self.settings, now):
-                kind.begin(health, now)
-                self._io.send_probe(replica, health, kind)
+            for kind, dp_rank in due_probes(replica, health, self.settings, now):
+                kind.begin(health, now, dp_rank)
+                self._io.send_probe(replica, health, kind, dp_rank)
 
     def probe_now(self, replica: Replica, now: float) -> None:
         """Probes a replica that another gateway suspects."""
         health = self.health(replica)
         if replica.healthy and health.slot.due(_PROBE_NOW_EVERY_S, now):
             ProbeKind.PROBE.begin(health, now)
-            self._io.send_probe(replica, health, ProbeKind.PROBE)
+            self._io.send_probe(replica, health, ProbeKind.PROBE, None)
 
     def stalled(self, gap_s: float, now: float) -> None:
         """The gateway itself was stalled, so the replicas' silence in that time proves nothing."""
@@ -143,8 +147,9 @@ class HealthMonitor:
             health.must_pass_check = self._must_pass_first(replica)  # a pod gets its node after its record
 
     def record_answers(
-        self, replica: Replica, health: HealthState, answers: KnownAnswers, now: float
+        self, replica: Replica, health: HealthState, by_rank: Sequence[KnownAnswers], now: float
     ) -> None:
+        """A replica passes only if each of its ranks does."""
         check = health.check
         weights = f"{replica.version} {health.weights}"
         peers = [
@@ -154,7 +159,8 @@ class HealthMonitor:
             and peer is not replica
             and (peer.version, theirs.weights) == (replica.version, health.weights)
         ]
-        result = grade(answers, check.passed, peers, self._references.of(weights))
+        graded = [(each, grade(each, check.passed, peers, self._references.of(weights))) for each in by_rank]
+        answers, result = max(graded, key=lambda pair: bool(pair[1].fault))
         if result.new_reference:
             self._references.learn(weights, answers)
         check.record(answers, result.fault, now)
@@ -192,7 +198,7 @@ class HealthMonitor:
 
     def _is_routine(self, replica: Replica) -> bool:
         health = self._health.get(replica)
-        if health is None or health.silence or health.engine_life or not replica.healthy:
+        if health is None or health.silence or replica.traits.dp_ranks > 1 or not replica.healthy:
             return False
         return replica.odd_output_at is None or replica.odd_output_at <= health.check.taken_at
 
@@ -210,7 +216,7 @@ class HealthMonitor:
                 health.drained_for = health.drained_for or diagnosis.cause
             flag = Flag.WRONG_ANSWERS if diagnosis.cause is RestartCause.WRONG_ANSWERS else Flag.HUNG
             pool.suspect(replica, flag, diagnosis.reason, now, **found)
-        else:
+        elif diagnosis.cause is not RestartCause.HANG or not live_ranks(replica, health, self.settings, now):
             pool.move(replica, State.DOWN, diagnosis.reason, now, **found)
 
     def _check_own_side(self, replica: Replica, health: HealthState, now: float) -> None:

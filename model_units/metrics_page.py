@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 _SAMPLE = re.compile(rb"(?:\{([^\n]*)\})?[ \t]+(\S+)")
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
 _LONGEST_LINE = 4096
-_MOST_SAMPLES = 256
+_MOST_SAMPLES = 2048
+MOST_DP_RANKS = 256
 
 
 def _number(text: bytes) -> float | None:
@@ -33,22 +34,44 @@ def samples_of(page: bytes, name: bytes) -> Iterator[tuple[dict[bytes, bytes], f
 
 
 def read_kv_tokens(page: bytes) -> int | None:
-    """The room in the KV cache, over all of the replica's engines."""
+    """The room in one rank's KV cache. vLLM labels each rank with the sum of all ranks' blocks."""
     page = b"\n" + page
-    total = 0.0
-    for labels, _ in samples_of(page, b"vllm:cache_config_info"):
+    caches = [labels for labels, _ in samples_of(page, b"vllm:cache_config_info")]
+    if caches:
         tokens, blocks, block_size = (
-            _number(labels.get(name, b"")) or 0.0
+            _number(caches[0].get(name, b"")) or 0.0
             for name in (b"kv_cache_size_tokens", b"num_gpu_blocks", b"block_size")
         )
-        total += tokens or blocks * block_size
-    total = total or max((value for _, value in samples_of(page, b"sglang:max_total_num_tokens")), default=0)
-    return int(total) if 1 <= total < math.inf else None
+        room = tokens or blocks * block_size / len(caches)
+    else:
+        room = max((value for _, value in samples_of(page, b"sglang:max_total_num_tokens")), default=0)
+    return int(room) if 1 <= room < math.inf else None
+
+
+def read_by_rank(page: bytes, names: Iterable[bytes]) -> dict[int, dict[bytes, float]]:
+    """Each metric's sum, by the number with which a request names a data-parallel rank.
+
+    SGLang's label is that number. vLLM's `engine` label counts over all nodes, and requests count from
+    the server's first engine. A sample with no rank says nothing of any one rank, if there are several.
+    """
+    page, by_label = b"\n" + page, dict[int, dict[bytes, float]]()
+    is_local = False
+    for name in names:
+        for labels, value in samples_of(page, name):
+            is_local |= b"dp_rank" in labels
+            label = labels.get(b"dp_rank") or labels.get(b"engine", b"")
+            figures = by_label.setdefault(int(label) if label.isdigit() and len(label) < 9 else -1, {})
+            figures[name] = figures.get(name, 0.0) + value
+    unlabelled = by_label.pop(-1, {})
+    ranks = by_label if is_local else {place: by_label[label] for place, label in enumerate(sorted(by_label))}
+    if unlabelled and not is_local and len(ranks) < 2:
+        return {0: unlabelled | ranks.get(0, {})}
+    return {rank: figures for rank, figures in ranks.items() if rank < MOST_DP_RANKS}
 
 
 @dataclass(frozen=True, slots=True)
 class EngineCounts:
-    """Sequences, over all of a replica's engines."""
+    """Sequences, on one rank."""
 
     running: int
     waiting: int
@@ -56,19 +79,21 @@ class EngineCounts:
     first_token_s: float  # the sum of the times that those took
 
 
-def read_engine_counts(page: bytes) -> EngineCounts | None:
-    """None unless the page is vLLM's."""
-    page = b"\n" + page
-    running, waiting, first_tokens, first_token_s = (
-        [value for _, value in samples_of(page, b"vllm:" + name)]
-        for name in (
-            b"num_requests_running",
-            b"num_requests_waiting",
-            b"time_to_first_token_seconds_count",
-            b"time_to_first_token_seconds_sum",
-        )
-    )
-    totals = [sum(values) for values in (running, waiting, first_tokens, first_token_s) if values]
-    if len(totals) < 4 or math.inf in totals:
-        return None
-    return EngineCounts(int(totals[0]), int(totals[1]), int(totals[2]), totals[3])
+_COUNTS = (
+    b"vllm:num_requests_running",
+    b"vllm:num_requests_waiting",
+    b"vllm:time_to_first_token_seconds_count",
+    b"vllm:time_to_first_token_seconds_sum",
+)
+
+
+def read_engine_counts(page: bytes) -> dict[int, EngineCounts]:
+    """By rank. It is empty unless the page is vLLM's."""
+    counts = {}
+    for rank, figures in read_by_rank(page, _COUNTS).items():
+        running, waiting, first_tokens, first_token_s = totals = [
+            figures.get(name, math.inf) for name in _COUNTS
+        ]
+        if math.inf not in totals:
+            counts[rank] = EngineCounts(int(running), int(waiting), int(first_tokens), first_token_s)
+    return counts

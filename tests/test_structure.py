@@ -50,7 +50,7 @@ def test_each_field_of_a_replicas_health_state_is_written_by_one_file():
                 "liveness/health_state.py",
             ):
                 writers[node.attr].add(path)
-    never_assigned = {"started_at", "slot", "ping", "scrape"}
+    never_assigned = {"started_at", "slot", "ping", "scrape", "rank_probes"}
     counts = {field.name: len(writers[field.name]) for field in fields(HealthState)}
     assert counts == {name: 0 if name in never_assigned else 1 for name in counts}
 

@@ -127,10 +127,9 @@ class AdmissionController:
         for reservation in load.reservations:
             if reservation.sent_at > at:
                 unread_s += reservation.prefill_units
-        replica = load.replica
-        if replica.inflight:  # other gateways are taken to have as much unread for each of their sequences
-            unread_s *= 1 + replica.inflight_elsewhere / replica.inflight
-            load.prefill_until = at + unread_s / replica.capacity
+        if load.inflight:  # other gateways are taken to have as much unread for each of their sequences
+            unread_s *= 1 + load.inflight_elsewhere / load.inflight
+            load.prefill_until = at + unread_s / load.replica.capacity
         if self._demand.queued:
             self.dispatch(now)
 
@@ -306,12 +305,14 @@ class AdmissionController:
         backlog_s = kv_replicas = 0.0
         if self._demand.inflight:
             for load in self.router.ready:
-                replica = load.replica
-                if replica.inflight:
-                    share = replica.inflight / (replica.inflight + replica.inflight_elsewhere)
+                if load.inflight:
+                    traits, share = (
+                        load.replica.traits,
+                        load.inflight / (load.inflight + load.inflight_elsewhere),
+                    )
                     backlog_s += max(0.0, load.prefill_until - now) * share
-                    if room := replica.traits.kv_tokens:
-                        kv_replicas += load.kv_tokens / room
+                    if room := traits.kv_tokens:
+                        kv_replicas += load.kv_tokens / (room * traits.dp_ranks)
         self._demand.prefill_backlog_s, self._demand.kv_replicas = backlog_s, kv_replicas
 
     def _overdue(self, now: float) -> list[Reservation]:
@@ -378,5 +379,5 @@ class AdmissionController:
 
     def _replica_changed(self, replica: Replica) -> None:
         self.router.update(replica)
-        if replica.state is State.READY and self._demand.queued:
+        if self._demand.queued and replica.state in (State.READY, State.SUSPECT):
             self.dispatch(max(self._now, replica.since))

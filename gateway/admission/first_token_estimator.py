@@ -20,7 +20,7 @@ _SLACK_S = 0.1  # the replica's clock for a request starts a little after the ga
 
 
 class FirstTokenEstimator:
-    """For one replica."""
+    """For one rank of a replica."""
 
     def __init__(self, admission: AdmissionController, load: ReplicaLoad) -> None:
         self._admission, self._load = admission, load
@@ -61,7 +61,7 @@ class FirstTokenEstimator:
 
         A request that has not yet reached the scheduler is in neither of the replica's counts.
         """
-        everyones = max(1, own + self._load.replica.inflight_elsewhere, counts.running + counts.waiting)
+        everyones = max(1, own + self._load.inflight_elsewhere, counts.running + counts.waiting)
         waiting, running = round((everyones - counts.running) * own / everyones), list(pending)
         while waiting > 0 and running:
             waiting -= running.pop().sequences

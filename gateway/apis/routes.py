@@ -20,6 +20,7 @@ class Route:
     multipart: bool = False
     lists_prompts: bool = True  # its prompt may be a list of prompts, or of token ids
     translated: bool = False  # a target may be sent a chat instead
+    takes_dp_rank: bool = False  # vLLM and SGLang run it on the data-parallel rank that a header names
 
 
 _CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
@@ -28,12 +29,26 @@ ROUTES: Final = {
     route.path: route
     for route in (
         Route(
-            b"/v1/chat/completions", Api.CHAT, "messages", _CHAT_LIMITS, generates=True, lists_prompts=False
+            b"/v1/chat/completions",
+            Api.CHAT,
+            "messages",
+            _CHAT_LIMITS,
+            generates=True,
+            lists_prompts=False,
+            takes_dp_rank=True,
         ),
         Route(
-            b"/v1/chat/completions/batch", Api.CHAT, "messages", _CHAT_LIMITS, generates=True, streams=False
+            b"/v1/chat/completions/batch",
+            Api.CHAT,
+            "messages",
+            _CHAT_LIMITS,
+            generates=True,
+            streams=False,
+            takes_dp_rank=True,
         ),
-        Route(b"/v1/completions", Api.COMPLETIONS, "prompt", ("max_tokens",), generates=True),
+        Route(
+            b"/v1/completions", Api.COMPLETIONS, "prompt", ("max_tokens",), generates=True, takes_dp_rank=True
+        ),
         Route(
             b"/v1/responses",
             Api.RESPONSES,
@@ -52,6 +67,7 @@ ROUTES: Final = {
             priority_field=False,
             lists_prompts=False,
             translated=True,
+            takes_dp_rank=True,
         ),
         Route(b"/v1/messages/count_tokens", Api.MESSAGES, runs_model=False, priority_field=False),
         Route(b"/v1/embeddings", prompt="input"),

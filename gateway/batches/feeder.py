@@ -59,7 +59,7 @@ class ModelFeeder:
             if self._in_group == 0:
                 self._next_group_at = time.monotonic() + pace.period_s
                 ready = self._not_reading(time.monotonic()) if pace.group > 1 else []
-                self._group_replica = min(ready, key=lambda load: load.replica.units, default=None)
+                self._group_replica = min(ready, key=lambda load: load.units, default=None)
             self._in_group = (self._in_group + 1) % pace.group
             self.running += 1
 

@@ -52,6 +52,8 @@ class Attempt:
         self._reservation, self._limits, self._admission = reservation, limits, admission
         self.source = source
         self.load, self.work = reservation.load, reservation.work  # None for a provider
+        load, route = self.load, self.answer.request.route
+        self._dp_rank = load.picked_rank if load is not None and route.takes_dp_rank else None
         self.done: asyncio.Future[None] = relay.exchange.loop.create_future()
         self.sent_at = monotonic()
         self.first_token_at: float | None = None
@@ -126,7 +128,7 @@ class Attempt:
         read_by = (
             self.sent_at + _PREFILL_SLACK_S + self.load.longest_prefill_s(self._reservation.prompt_tokens)
         )
-        return Progress.PREFILLED if self.load.replica.last_life > read_by else Progress.NONE
+        return Progress.PREFILLED if self.load.last_life > read_by else Progress.NONE
 
     def review(self, now: float) -> None:
         """Called on a timer, while it runs."""
@@ -180,7 +182,7 @@ class Attempt:
         self._parts.clear()
         if self._status == 200 and self.load is not None and route.runs_model:
             now = monotonic()
-            self.load.replica.saw_life(now)
+            self.load.replica.saw_life(now, self._dp_rank)
             self._time_first_token(self.load, find_decode_s(body) if route.generates else 0.0, now)
             if route.generates and holds_odd_run(body):
                 self._held = HeldOutput.of_whole_response(now)
@@ -304,7 +306,7 @@ class Attempt:
         if load is not None:
             if now - load.last_token_at > _SAME_STEP_S:
                 load.last_token_at = now
-                load.replica.saw_life(now)
+                load.replica.saw_life(now, self._dp_rank)
             if self.answer.tokens_seen >= self._next_check:
                 self._check_now_and_then(load, now)
 

@@ -42,7 +42,7 @@ class FailureHistory:
             self.record_silence(load, result.progress, now)
         elif ending in _REPLICA_FAULTS and not self._repeats_false_alarm(ending, load):
             reason = f"{_REPLICA_FAULTS[ending]}: {result.detail}"
-            self._failures.append(failure := self._outliers.record_failure(load, reason, now))
+            self._failures.append(failure := self._outliers.record_failure(load.replica, reason, now))
             if ending in (Ending.BROKEN, Ending.ENGINE_ERROR):
                 self._record_crash(failure, result.progress)
             elif ending is Ending.FLOODED and result.progress is Progress.STREAMED:
@@ -54,8 +54,8 @@ class FailureHistory:
 
     def record_silence(self, load: ReplicaLoad, progress: Progress, now: float) -> None:
         """A replica that has fallen silent may have been hung by any request that it holds."""
-        if now - load.replica.last_life > _SILENT_S and not load.replica.healthy:
-            self._record_crash(self._outliers.current_failure(load), progress)
+        if now - load.last_life > _SILENT_S and not load.replica.healthy:
+            self._record_crash(self._outliers.current_failure(load.replica), progress)
 
     def answered_by(self, load: ReplicaLoad, now: float) -> None:
         """The request can be answered, so the other replicas that failed it were at fault.
@@ -63,12 +63,12 @@ class FailureHistory:
         That does not follow for a long answer, of which this replica has only the rest to send.
         """
         for failure in self._failures:
-            if failure.load is not load and failure not in self._long_answers:
+            if failure.replica is not load.replica and failure not in self._long_answers:
                 self._outliers.confirm(failure, now)
 
     def _repeats_false_alarm(self, ending: Ending, load: ReplicaLoad) -> bool:
         """The replica passed a probe after failing this request, so the request is the likelier cause."""
-        again = any(failure.load is load and failure.false_alarm for failure in self._failures)
+        again = any(failure.replica is load.replica and failure.false_alarm for failure in self._failures)
         return again and ending is not Ending.UNREACHABLE
 
     def _record_crash(self, failure: ReplicaFailure, progress: Progress) -> None:
@@ -77,7 +77,7 @@ class FailureHistory:
         So one that has got further since the last crash did not cause that one. Passing the prefill is
         weaker evidence than new tokens, since a crash may come later in an answer, and is accepted once.
         """
-        drained = failure.load.replica.state is State.DRAINING
+        drained = failure.replica.state is State.DRAINING
         if drained or failure in self._crashes or self._reservation not in failure.requests:
             return
         if progress is Progress.STREAMED:

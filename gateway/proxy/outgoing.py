@@ -3,22 +3,28 @@
 from typing import Final
 
 from fleet.endpoint import Endpoint
-from fleet.replica import Replica
 from gateway.apis.request import Edits, Request
 from gateway.errors import Api
 from gateway.http import headers
 from gateway.http.exchange import Exchange
 from gateway.http.upstream import Body
+from gateway.routing.reservation import ReplicaLoad, Reservation
 
 _NOT_THE_CLIENTS: Final = ("priority", "kv_transfer_params", "ec_transfer_params")
 
 
 def for_replica(
-    exchange: Exchange, request: Request, edits: Edits, rank: int, endpoint: Endpoint, replica: Replica
+    exchange: Exchange,
+    request: Request,
+    edits: Edits,
+    reservation: Reservation,
+    endpoint: Endpoint,
+    load: ReplicaLoad,
 ) -> tuple[bytes, Body]:
     """Its header lines and its body. A client cannot set its own priority, nor reach into the KV cache."""
     lines = b"%sx-request-id: %s\r\n" % (headers.for_replica(exchange), exchange.request_id)
-    route, fields = request.route, request.fields
+    route, fields, replica, rank = request.route, request.fields, load.replica, reservation.rank
+    lines += rank_header(load)
     own: dict[str, object] = {}
     for name in _NOT_THE_CLIENTS:
         if name in fields:
@@ -39,3 +45,7 @@ def for_replica(
         if name in edits or name == "stream_options":
             own[name] = None
     return lines, request.outgoing(own)
+
+
+def rank_header(load: ReplicaLoad) -> bytes:
+    return b"" if load.picked_rank is None else b"x-data-parallel-rank: %d\r\n" % load.dp_rank

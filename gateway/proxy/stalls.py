@@ -26,9 +26,9 @@ class StallAction(Enum):
     UNFREEZE = auto()  # end the call, though the replica is healthy
 
 
-def looks_fine(attempt: Attempt, replica: Replica, frozen_after_s: float) -> bool:
+def looks_fine(attempt: Attempt, load: ReplicaLoad, frozen_after_s: float) -> bool:
     """A quick test that nearly every request passes. Only the others need a `StallDetector`."""
-    return replica.state is State.READY and _still_s(attempt, replica) <= frozen_after_s
+    return load.replica.state is State.READY and _still_s(attempt, load) <= frozen_after_s
 
 
 class StallDetector:
@@ -51,7 +51,7 @@ class StallDetector:
         flowing = now - attempt.last_token_at < _FLOWING_S and not attempt.holding
         if replica.evacuate and resumability >= (Resumability.SURE if flowing else Resumability.LIKELY):
             return StallAction.SEEK
-        if replica.healthy or replica.state is State.DRAINING:
+        if replica.healthy or replica.state is State.DRAINING or replica.serves_on(load.dp_rank):
             earlier_stalls = len(self._stalled_attempts - {attempt.sent_at})
             patience_s = frozen_after_s * _PATIENCE_AFTER_A_STALL**earlier_stalls
             return self._advise_on_stall(attempt, load, resumability, patience_s)
@@ -72,20 +72,20 @@ class StallDetector:
         vLLM preempts streams when its KV cache is full, and resumes them later. So a stream is given up
         only when preemption is ruled out. Until then it moves if that is safe and another replica has room.
         """
-        replica, answer = load.replica, attempt.answer
+        answer = attempt.answer
         if not answer.request.stream or attempt.holding:
             return StallAction.STAY
-        if _still_s(attempt, replica) <= _allowed_stall_s(attempt, load, patience_s):
+        if _still_s(attempt, load) <= _allowed_stall_s(attempt, load, patience_s):
             return StallAction.STAY
         self._stalled_attempts.add(attempt.sent_at)
         stalled_at = attempt.last_token_at or attempt.sent_at
         if self._not_preempted_at < stalled_at and not self._may_be_preempted(attempt, load, stalled_at):
-            self._not_preempted_at = replica.last_life
+            self._not_preempted_at = load.last_life
         if self._not_preempted_at >= stalled_at:
             # It may have been resumed only now, and must then read its prompt and its answer again.
             tokens = answer.tokens_seen + (attempt.work.prompt_tokens if attempt.work else 0)
             patience_s *= _LAST_RESORT_PATIENCE if resumability is Resumability.SLIM else 1
-            if replica.last_life - self._not_preempted_at > patience_s + load.longest_prefill_s(tokens):
+            if load.last_life - self._not_preempted_at > patience_s + load.longest_prefill_s(tokens):
                 return StallAction.UNFREEZE
         return StallAction.SEEK if resumability is Resumability.SURE else StallAction.STAY
 
@@ -97,11 +97,11 @@ class StallDetector:
             for other in others
             if (work := other.work)
         )
-        return bool(others or load.replica.inflight_elsewhere) and not overtaken
+        return bool(others or load.inflight_elsewhere) and not overtaken
 
 
-def _still_s(attempt: Attempt, replica: Replica) -> float:
-    return replica.last_life - (attempt.last_token_at or attempt.sent_at)
+def _still_s(attempt: Attempt, load: ReplicaLoad) -> float:
+    return load.last_life - (attempt.last_token_at or attempt.sent_at)
 
 
 def _allowed_stall_s(attempt: Attempt, load: ReplicaLoad, patience_s: float) -> float:

@@ -4,7 +4,6 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from fleet.replica import Replica
 from gateway.apis.request import Edits
 from gateway.continuation.choices import answer_for
 from gateway.continuation.resumption import plan_resumption
@@ -32,15 +31,13 @@ async def call_replica(state: RequestState, load: ReplicaLoad) -> AttemptResult:
     answer = state.relay.answer
     answer.has_token_routes = replica.traits.has_token_routes and not model.lacks_token_routes
     if state.exchange.started:
-        return await _resume(state, replica)
+        return await _resume(state, load)
     reservation.version = None
     edits = answer.begin(replica.traits.returns_token_ids)
     check_edits = ask_for_tokens(state, replica)
     if check_edits:
         edits = {**edits, **check_edits}
-    headers, body = for_replica(
-        state.exchange, answer.request, edits, reservation.rank, model.pool.endpoint, replica
-    )
+    headers, body = for_replica(state.exchange, answer.request, edits, reservation, model.pool.endpoint, load)
     target = answer.request.route.path + state.exchange.query
     if state.canary is not None:
         state.canary.attempt_begins(load)
@@ -52,11 +49,12 @@ async def call_replica(state: RequestState, load: ReplicaLoad) -> AttemptResult:
     return result if translation is None else await translation.conclude(result)
 
 
-async def _resume(state: RequestState, replica: Replica) -> AttemptResult:
+async def _resume(state: RequestState, load: ReplicaLoad) -> AttemptResult:
+    replica = load.replica
     model, answer, endpoint = state.model, state.relay.answer, state.model.pool.endpoint
 
     def outgoing(edits: Edits) -> tuple[bytes, Body]:
-        return for_replica(state.exchange, answer.request, edits, state.reservation.rank, endpoint, replica)
+        return for_replica(state.exchange, answer.request, edits, state.reservation, endpoint, load)
 
     calls = SideCalls(
         model.upstream(replica),

@@ -72,7 +72,7 @@ def _review_on_replica(state: RequestState, attempt: Attempt, load: ReplicaLoad,
         state.history.answered_by(load, now)
     frozen_after_s = math.inf if state.exchange.paused else state.model.settings.continuation.frozen_after_s
     advice = StallAction.STAY
-    if not looks_fine(attempt, load.replica, frozen_after_s):
+    if not looks_fine(attempt, load, frozen_after_s):
         stalls = state.stalls = state.stalls or StallDetector(state.reservation.rank)
         advice = stalls.advise(attempt, load, _resumability(state), frozen_after_s, now)
     if advice is StallAction.SEEK and not state.seeking:

@@ -132,9 +132,14 @@ class Reservation:
 
 @dataclass(slots=True, eq=False)
 class ReplicaLoad:
-    """What this gateway has sent to one replica."""
+    """What this gateway has sent to one replica, or to one of its data-parallel ranks if it has several."""
 
     replica: Replica
+    dp_rank: int = 0
+    inflight: int = 0  # sequences
+    units: float = 0.0
+    inflight_elsewhere: int = 0  # other gateways'
+    units_elsewhere: float = 0.0
     slots: int = 0  # this gateway's share
     kv_share: float = 1.0
     open: bool = False  # ready, with a free slot
@@ -143,7 +148,6 @@ class ReplicaLoad:
     first_token_at: float = 0.0  # of the stream that began last
     last_token_at: float = 0.0
     reports_timing: bool = False  # its last whole response said how long the answer's decoding took
-    failures: int = 0  # lately, as the outlier detector counts them
     broke_at: float = 0.0  # in a rollout, when a failure that ends all its answers was last counted
     prefill_until: float = 0.0  # when the prompts sent so far should all have been read
 
@@ -152,6 +156,15 @@ class ReplicaLoad:
     kv_token_seconds: float = 0.0
     prefill_units: float = 0.0
     totalled_at: float = 0.0
+
+    @property
+    def picked_rank(self) -> int | None:
+        """None where the replica has one rank, or chooses among them itself."""
+        return self.dp_rank if self.replica.traits.takes_dp_rank else None
+
+    @property
+    def last_life(self) -> float:
+        return self.replica.life_of(self.picked_rank)
 
     def speed(self, now: float) -> float:
         """A new replica has cold caches and kernels to compile, so it starts at a fraction."""
@@ -170,7 +183,7 @@ class ReplicaLoad:
 
     def batch_in_the_way(self, reservation: Reservation) -> list[Reservation]:
         """The youngest batch requests whose pausing would make room for it, or none if that cannot."""
-        sequences, kv_tokens, victims = self.replica.inflight, self.kv_tokens, []
+        sequences, kv_tokens, victims = self.inflight, self.kv_tokens, []
         for other in reversed(self.reservations):
             if other.rank == BATCH and other.can_pause():
                 victims.append(other)
@@ -183,7 +196,7 @@ class ReplicaLoad:
     def fits_beside(self, sequences: int, kv_tokens: int, reservation: Reservation) -> bool:
         slots = self.slots
         if not sequences:  # however wide or long it is, it can run alone
-            others = self.replica.inflight_elsewhere
+            others = self.inflight_elsewhere
             if others and reservation.sequences > slots:
                 return 0 < (others + reservation.sequences) * self.kv_share <= slots
             return slots > 0
@@ -204,6 +217,8 @@ class ReplicaLoad:
         self.reservations[reservation] = replica.work[work] = None
         replica.inflight += work.sequences
         replica.units += work.units
+        self.inflight += work.sequences
+        self.units += work.units
         self.kv_tokens += reservation.kv_tokens
         reservation.was_first_in_line = first = self.prefill_until <= now
         if not first:
@@ -226,11 +241,15 @@ class ReplicaLoad:
         del self.reservations[reservation], replica.work[work]
         replica.inflight -= work.sequences
         replica.units -= work.units
+        self.inflight -= work.sequences
+        self.units -= work.units
         self.kv_tokens -= reservation.kv_tokens
         if not self.reservations:
-            replica.units = self.prefill_until = 0.0  # no rounding or misjudged prefill outlives the work
+            self.units = self.prefill_until = 0.0  # no rounding or misjudged prefill outlives the work
+            if not replica.inflight:
+                replica.units = 0.0
 
     def total(self, now: float) -> None:
         elapsed_s, self.totalled_at = now - self.totalled_at, now
-        self.sequence_seconds += self.replica.inflight * elapsed_s
+        self.sequence_seconds += self.inflight * elapsed_s
         self.kv_token_seconds += self.kv_tokens * elapsed_s

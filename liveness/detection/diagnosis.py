@@ -110,13 +110,15 @@ def _diagnose_start(
         return Diagnosis(
             HealthAction.MARK_DOWN, f"it cannot be reached: {health.detail}", RestartCause.STARTUP
         )
-    loaded_s = now - max(health.healthy_since, replica.since, replica.last_life, stalled_at)
+    loaded_s = now - max(health.healthy_since, replica.since, health.life_at(replica, now), stalled_at)
     if health.warmed_up(now):
         # It may be prefilling prompts from another gateway, so it gets the longest allowance.
         limit_s = max(LONGEST_SILENCE_S, settings.hang_after_s)
     else:
         limit_s = _FIRST_ANSWER_S + settings.hang_after_s
-    if loaded_s > limit_s and health.outcome is ProbeOutcome.SILENT:
+    if loaded_s > limit_s and (
+        health.outcome is ProbeOutcome.SILENT or health.judges_by_counters(replica, now)
+    ):
         return Diagnosis(
             HealthAction.RESTART, f"/health has said 200 for {loaded_s:.0f} s, and it answers no probe"
         )
@@ -143,17 +145,29 @@ def _diagnose_silence(
         return Diagnosis(action, "its port refuses connections", RestartCause.EXIT)
     if serving:
         hung = now >= silence.suspect_at(settings)
-        return Diagnosis(HealthAction.SUSPECT, _describe(health, silence, now)) if hung else None
+        return Diagnosis(HealthAction.SUSPECT, _describe(replica, health, silence, now)) if hung else None
     settled = now - interrupted_at >= min(_SETTLE_AFTER_STALL_S, settings.hang_after_s)
-    if settled and now >= silence.kill_at(settings) and health.probe_unanswered:
-        return Diagnosis(HealthAction.RESTART, _describe(health, silence, now))
+    unanswered = health.probe_unanswered or health.judges_by_counters(replica, now)
+    if settled and now >= silence.kill_at(settings) and unanswered:
+        return Diagnosis(HealthAction.RESTART, _describe(replica, health, silence, now))
     return None
 
 
-def _describe(health: HealthState, silence: Silence, now: float) -> str:
-    engine, prefills_s = health.quietest_engine(), silence.whole_allowance_s
+def live_ranks(
+    replica: Replica, health: HealthState, settings: LivenessSettings, now: float
+) -> tuple[int, ...]:
+    """The ranks that can be sent requests, and have worked both lately and since another fell silent."""
+    silence = health.silence
+    if silence is None or not replica.traits.takes_dp_rank or health.outcome is ProbeOutcome.REFUSED:
+        return ()
+    since = max(silence.noticed_at, now - settings.max_silence_s - silence.whole_allowance_s)
+    return tuple(dp_rank for dp_rank in range(replica.traits.dp_ranks) if replica.life_of(dp_rank) > since)
+
+
+def _describe(replica: Replica, health: HealthState, silence: Silence, now: float) -> str:
+    dp_rank, prefills_s = health.quietest_rank(replica, now), silence.whole_allowance_s
     return (
-        f"no token, progress or answer to a probe{'' if engine is None else f' from engine {engine}'}"
+        f"no token, progress or answer to a probe{'' if dp_rank is None else f' from rank {dp_rank}'}"
         f" for {now - silence.since:.0f} s"
         f"{f', of which prefills could explain {prefills_s:.0f} s' if prefills_s > 0.5 else ''}"
         f"{'' if silence.blocked_since is None else '; /health is silent too'}"

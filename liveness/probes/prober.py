@@ -1,5 +1,6 @@
 """Sends probes, pings, scrapes and known-answer checks to one replica, and records the results."""
 
+import asyncio
 import math
 import random
 import ssl
@@ -16,6 +17,7 @@ from liveness.health_state import NEVER, HealthState, ProbeOutcome
 from liveness.probes.added_fields import FieldProbeFailed, try_added_fields
 from liveness.probes.client import ProbeReply, send_request
 from liveness.probes.progress import read_progress
+from liveness.probes.ranks import find_ranks
 from liveness.probes.routes import (
     COMPLETION,
     PROBE_ROUTES,
@@ -47,24 +49,26 @@ class Prober:
         self.health = health
         self._pool, self._replica, self._tls = pool, replica, tls
         self._route: ProbeRoute | None = None
-        self._knows_added_fields = False
+        self._knows_added_fields = self._knows_ranks = False
         self._gives_logprobs = True
         self._compiled = False
         self._last_probe: tuple[str, ...] | None = None
 
-    async def probe(self, will_check: bool = False) -> None:
-        engine = self.health.quietest_engine()
+    async def probe(self, dp_rank: int | None = None, will_check: bool = False) -> None:
         if self._route is None:
-            reply = await self._find_route()
+            reply, dp_rank = await self._find_route(), None
+            await self._learn_ranks()
             # Done before the replica serves, so that no client waits for the compile, and so that
             # a hang is not mistaken for it.
             if will_check and (unanswered := await self._compile_logprobs()):
                 reply = unanswered
+        elif self._replica.traits.dp_ranks > 1 and not self._replica.traits.takes_dp_rank:
+            reply = await self._probe_unnamed_ranks(self._route)
         else:
-            reply = await self._infer(self._route, PROMPTS[0], 1, engine=engine)
+            reply = await self._infer(self._route, PROMPTS[0], 1, dp_rank=dp_rank)
         if reply.outcome is ProbeOutcome.ANSWERED:
             reply = await self._learn_added_fields() or reply
-        self._record(reply, engine)
+        self._record(reply, dp_rank)
         if reply.outcome is ProbeOutcome.ANSWERED:
             # The probe is greedy, so a token that changes suggests that the replica's output is wrong.
             tokens = read_answer(reply.json()).tokens
@@ -76,35 +80,39 @@ class Prober:
         if reply.outcome is ProbeOutcome.REFUSED:
             self._compiled = False
 
+    async def probe_rank(self, dp_rank: int | None) -> None:
+        if self._route is not None:
+            reply = await self._infer(self._route, PROMPTS[0], 1, dp_rank=dp_rank)
+            if reply.outcome is ProbeOutcome.ANSWERED:
+                self._replica.saw_life(time.monotonic(), dp_rank)
+
     async def ping(self) -> None:
         # SGLang's /health generates, which would take a slot and hang with the engine.
         path = "/v1/models" if self._pool.endpoint.engine == "sglang" else "/health"
         reply = await self._send(path, timeout_s=GET_TIMEOUT_S)
         self.health.record_ping(reply.outcome, time.monotonic())
 
-    async def scrape(self) -> None:
+    async def scrape(self) -> ProbeReply:
         reply = await self._send("/metrics", timeout_s=GET_TIMEOUT_S)
         if reply.outcome is ProbeOutcome.ANSWERED:
             self.health.record_scrape(self._replica, read_progress(reply.body), time.monotonic())
             traits = self._replica.traits
             traits.kv_tokens = traits.kv_tokens or read_kv_tokens(reply.body)
+        return reply
 
-    async def check(self) -> KnownAnswers | None:
-        """The replica's answers to the known prompts, or None. They are sent in turn: one slot is free."""
+    async def check(self) -> list[KnownAnswers] | None:
+        """Each rank's answers to the known prompts, or None."""
         if self._route is None:
             await self.probe()
         if (route := self._route) is None:
             return None
         if self.health.check.latest is None:
             await self._read_model_card()
+        await self._learn_ranks()
         await self._compile_logprobs()
         self.health.check.start(time.monotonic())  # the steps above do not count as the check's time
-        answers = []
-        for prompt in PROMPTS:
-            if (answer := await self._answer(route, prompt)) is None:
-                return None
-            answers.append(answer)
-        return tuple(answers)
+        by_rank = await asyncio.gather(*(self._answers(route, dp_rank) for dp_rank in self._each_rank()))
+        return [answers for answers in by_rank if answers] if all(by_rank) else None
 
     async def survey(self) -> None:
         health, replica = self.health, self._replica
@@ -113,6 +121,7 @@ class Prober:
         if replica.traits.max_model_len is None or health.surveys == 1:
             await self._read_model_card()
             await self.scrape()
+        await self._learn_ranks()
         await self._learn_added_fields()
         undisturbed = replica.idle
         measured = await self._measure_prefill()
@@ -123,7 +132,7 @@ class Prober:
     async def _find_route(self) -> ProbeReply:
         """Finds the route that this model answers on, and whether the replica takes a priority."""
         traits, rejections = self._replica.traits, []
-        self.health.unprobeable = self._knows_added_fields = False
+        self.health.unprobeable = self._knows_added_fields = self._knows_ranks = False
         for route in PROBE_ROUTES:
             reply = await self._infer(route, PROMPTS[0], 1, with_priority=True)
             refuses_priority = is_refusal(reply, "priority") and reply.status not in _NO_SUCH_ROUTE
@@ -137,6 +146,34 @@ class Prober:
             rejections.append(replace(reply, outcome=ProbeOutcome.REJECTED))
         self.health.unprobeable = await self._read_model_card()
         return rejections[0]
+
+    async def _learn_ranks(self) -> None:
+        """After any failure, the next survey or check tries again."""
+        if self._knows_ranks or (route := self._route) is None:
+            return
+        page, replica = await self.scrape(), self._replica
+        found = await find_ranks(
+            self._pool.endpoint.engine,
+            page,
+            lambda path: self._send(path, timeout_s=GET_TIMEOUT_S),
+            lambda dp_rank: self._infer(route, PROMPTS[0], 1, dp_rank=dp_rank),
+        )
+        self._knows_ranks, traits = found is not None, replica.traits
+        if found is not None and found != (traits.dp_ranks, traits.takes_dp_rank):
+            traits.dp_ranks, traits.takes_dp_rank = found
+            self.health.start_watching_ranks(replica)
+            self._pool.notify(replica)
+
+    def _each_rank(self) -> list[int | None]:
+        """Where none can be named, as many requests at once reach them all: servers pick the least busy."""
+        traits = self._replica.traits
+        return [dp_rank if traits.takes_dp_rank else None for dp_rank in range(traits.dp_ranks)]
+
+    async def _probe_unnamed_ranks(self, route: ProbeRoute) -> ProbeReply:
+        probes = (self._infer(route, PROMPTS[0], 1) for _ in self._each_rank())
+        replies = await asyncio.gather(*probes)
+        await self.scrape()
+        return max(replies, key=lambda reply: reply.outcome is ProbeOutcome.ANSWERED)
 
     async def _learn_added_fields(self) -> ProbeReply | None:
         """Returns the reply only if none came. After any failure, the next probe or survey tries again."""
@@ -160,14 +197,23 @@ class Prober:
         self._replica.traits.has_token_routes = "stream_state" in reply.json()
         self._knows_added_fields = reply.outcome in (ProbeOutcome.ANSWERED, ProbeOutcome.REJECTED)
 
-    async def _answer(self, route: ProbeRoute, prompt: str) -> KnownAnswer | None:
+    async def _answers(self, route: ProbeRoute, dp_rank: int | None) -> KnownAnswers | None:
+        """The prompts are sent in turn, since one slot is free."""
+        answers = []
+        for prompt in PROMPTS:
+            if (answer := await self._answer(route, prompt, dp_rank)) is None:
+                return None
+            answers.append(answer)
+        return tuple(answers)
+
+    async def _answer(self, route: ProbeRoute, prompt: str, dp_rank: int | None) -> KnownAnswer | None:
         logprobs = route is COMPLETION and self._gives_logprobs
-        reply = await self._infer(route, prompt, ANSWER_TOKENS, {"logprobs": 1} if logprobs else {})
+        reply = await self._infer(route, prompt, ANSWER_TOKENS, {"logprobs": 1} if logprobs else {}, dp_rank)
         if logprobs and reply.status and reply.outcome is not ProbeOutcome.ANSWERED:
             # Some engines have no logprobs, and vLLM cannot write NaN ones as JSON. Compare the text.
             self._gives_logprobs = b"logprob" not in reply.body
-            reply = await self._infer(route, prompt, ANSWER_TOKENS)
-        self._record(reply)
+            reply = await self._infer(route, prompt, ANSWER_TOKENS, dp_rank=dp_rank)
+        self._record(reply, dp_rank)
         return read_answer(reply.json()) if reply.outcome is ProbeOutcome.ANSWERED else None
 
     async def _compile_logprobs(self) -> ProbeReply | None:
@@ -175,9 +221,14 @@ class Prober:
         if self._compiled or self._route is not COMPLETION:
             return None
         self.health.slot_pause_s, self.health.compiling = _COMPILE_S, True
-        reply = await self._infer(COMPLETION, PROMPTS[0], 1, {"logprobs": 1}, timeout_s=_COMPILE_S)
+        replies = await asyncio.gather(
+            *(
+                self._infer(COMPLETION, PROMPTS[0], 1, {"logprobs": 1}, r, _COMPILE_S)
+                for r in self._each_rank()
+            )
+        )
         self.health.slot_pause_s, self._compiled = 0.0, True
-        return None if reply.status else reply
+        return next((reply for reply in replies if not reply.status), None)
 
     async def _read_model_card(self) -> bool:
         """Records the model's context length and weights. Returns whether the replica lists it."""
@@ -221,7 +272,7 @@ class Prober:
                 break
         return best is not None
 
-    def _record(self, reply: ProbeReply, engine: str | None = None) -> None:
+    def _record(self, reply: ProbeReply, dp_rank: int | None = None) -> None:
         detail = reply.detail
         if reply.outcome is ProbeOutcome.REJECTED and reply.status:
             detail = f"{detail} {error_message(reply.json())}".rstrip()
@@ -232,7 +283,7 @@ class Prober:
             self.health.compiling = False
         elif reply.outcome is ProbeOutcome.REFUSED:  # the next process on this port may have another speed
             self.health.surveys, self.health.survey_at = 0, NEVER
-        self.health.record_probe(self._replica, reply.outcome, time.monotonic(), detail, engine)
+        self.health.record_probe(self._replica, reply.outcome, time.monotonic(), detail, dp_rank)
 
     async def _infer(
         self,
@@ -240,7 +291,7 @@ class Prober:
         text: str,
         tokens: int,
         extra: Mapping[str, object] | None = None,
-        engine: str | None = None,
+        dp_rank: int | str | None = None,
         timeout_s: float | None = None,
         with_priority: bool | None = None,
     ) -> ProbeReply:
@@ -248,7 +299,7 @@ class Prober:
         body = {"model": endpoint.served_name, **route.body(text, tokens), **(extra or {})}
         if self._replica.traits.accepts_priority if with_priority is None else with_priority:
             body["priority"] = endpoint.priority(PROBE_RANK)
-        headers = {"x-data-parallel-rank": engine} if engine and engine.isdecimal() else {}
+        headers = {} if dp_rank is None else {"x-data-parallel-rank": str(dp_rank)}
         reply = await self._send(route.path, body, headers, timeout_s or probe_timeout_s(self.health))
         if reply.outcome is not ProbeOutcome.ANSWERED or "stream" in body:
             return reply

@@ -2,10 +2,10 @@
 
 import math
 
-from model_units.metrics_page import samples_of
+from model_units.metrics_page import read_by_rank
 
-Progress = dict[str, dict[bytes, float]]
-"""By `engine` label, the figures whose rise shows that the engine is working."""
+Progress = dict[int, dict[bytes, float]]
+"""By data-parallel rank, the figures whose rise shows that its engine is working."""
 
 _GENERATED = (b"vllm:generation_tokens_total", b"sglang:generation_tokens_total")
 _RISING = (
@@ -21,16 +21,10 @@ _RISING = (
 
 
 def read_progress(page: bytes) -> Progress:
-    page = b"\n" + page
-    progress: Progress = {}
-    for name in _RISING:
-        for labels, value in samples_of(page, name):
-            figures = progress.setdefault(labels.get(b"engine", b"0").decode(errors="replace"), {})
-            figures[name] = figures.get(name, 0.0) + value
-    return progress
+    return read_by_rank(page, _RISING)
 
 
-def engines_that_rose(before: Progress, after: Progress) -> list[str]:
+def engines_that_rose(before: Progress, after: Progress) -> list[int]:
     """A figure that fell is no progress: it was a restart, or requests that were taken away."""
     return [
         engine

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 
 from fleet.replica import Replica, State
+from liveness.detection.silence_tracking import quiet_s
 from liveness.health_state import HealthState, ProbeOutcome, ProbeTimer
 from liveness.settings import LivenessSettings
 
@@ -28,17 +29,20 @@ class ProbeKind(Enum):
     SURVEY = auto()  # traits, and the speed of a prefill
     PING = auto()  # /health, which only tells a blocked API loop from a hung engine
     SCRAPE = auto()
+    RANK_PROBE = auto()  # to one data-parallel rank, beside the others. It shows only that this rank lives
 
-    def begin(self, health: HealthState, now: float) -> None:
-        timer = self._timer(health)
+    def begin(self, health: HealthState, now: float, dp_rank: int | None = None) -> None:
+        timer = self._timer(health, dp_rank)
         timer.in_flight, timer.sent_at = True, now
         if self is ProbeKind.CHECK:
             health.check.start(now)
 
-    def end(self, health: HealthState) -> None:
-        self._timer(health).in_flight = False
+    def end(self, health: HealthState, dp_rank: int | None = None) -> None:
+        self._timer(health, dp_rank).in_flight = False
 
-    def _timer(self, health: HealthState) -> ProbeTimer:
+    def _timer(self, health: HealthState, dp_rank: int | None) -> ProbeTimer:
+        if self is ProbeKind.RANK_PROBE:
+            return health.rank_probes[dp_rank or 0]
         if self is ProbeKind.PING:
             return health.ping
         return health.scrape if self is ProbeKind.SCRAPE else health.slot
@@ -51,10 +55,18 @@ def probe_timeout_s(health: HealthState) -> float:
 
 def due_probes(
     replica: Replica, health: HealthState, settings: LivenessSettings, now: float
-) -> list[ProbeKind]:
-    due_kinds = []
+) -> list[tuple[ProbeKind, int | None]]:
+    """Each with the rank to send it to, where that is to be chosen."""
+    due: list[tuple[ProbeKind, int | None]] = []
+    traits, probed = replica.traits, None
     if not health.slot.in_flight and (kind := _for_the_slot(replica, health, settings, now)):
-        due_kinds.append(kind)
+        probed = (
+            health.quietest_rank(replica, now) if kind is ProbeKind.PROBE and traits.takes_dp_rank else None
+        )
+        due.append((kind, probed))
+    if traits.takes_dp_rank:
+        quiet = _ranks_to_probe(replica, health, settings, now)
+        due += [(ProbeKind.RANK_PROBE, dp_rank) for dp_rank in quiet if dp_rank != probed]
     silence = health.silence
     # Nearly every probe is answered at once. The other sources are for when it is not.
     overdue = (
@@ -63,11 +75,29 @@ def due_probes(
         and health.outcome not in (ProbeOutcome.REFUSED, ProbeOutcome.REJECTED)
     )
     if overdue and health.ping.due(_RETRY_S, now):
-        due_kinds.append(ProbeKind.PING)
+        due.append((ProbeKind.PING, None))
     scrape_every_s = min(_RETRY_S, settings.max_silence_s / 6) if overdue else _ENGINES_SCRAPE_S
-    if (overdue or health.engine_life) and health.scrape.due(scrape_every_s, now):
-        due_kinds.append(ProbeKind.SCRAPE)
-    return due_kinds
+    needs_counters = traits.dp_ranks > 1 and not traits.takes_dp_rank
+    if (overdue or needs_counters) and health.scrape.due(scrape_every_s, now):
+        due.append((ProbeKind.SCRAPE, None))
+    return due
+
+
+def _ranks_to_probe(
+    replica: Replica, health: HealthState, settings: LivenessSettings, now: float
+) -> list[int]:
+    """All at once: in turn, the last of many idle ranks would be silent for too long."""
+    if health.outcome in (ProbeOutcome.REFUSED, ProbeOutcome.REJECTED):
+        return []
+    quiet_since = now - quiet_s(replica, settings)
+    if not replica.healthy:  # only newer evidence brings it back
+        quiet_since = max(quiet_since, replica.since)
+    return [
+        dp_rank
+        for dp_rank in range(replica.traits.dp_ranks)
+        if replica.life_of(dp_rank) <= quiet_since
+        and health.rank_probes[dp_rank].due(min(_RETRY_S, settings.max_silence_s / 5), now)
+    ]
 
 
 def _for_the_slot(
@@ -80,7 +110,10 @@ def _for_the_slot(
         return ProbeKind.CHECK if at_once or now - health.check.tried_at >= _RECHECK_S else None
     if health.silence or health.outcome is None:
         fresh = replica.state is not State.DOWN and health.slot.sent_at < replica.since
-        due = fresh or health.slot.due(_LEAST_GAP_S if working else _retry_s(replica, health, now), now)
+        gap_s = _LEAST_GAP_S if working else _retry_s(replica, health, now)
+        if health.judges_by_counters(replica, now):  # other ranks answer in place of a hung one
+            gap_s = max(gap_s, min(_RETRY_S, settings.max_silence_s / 10))
+        due = fresh or health.slot.due(gap_s, now)
         return ProbeKind.PROBE if due else None
     if not replica.healthy or health.outcome is ProbeOutcome.REJECTED:
         return None

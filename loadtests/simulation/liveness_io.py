@@ -75,7 +75,7 @@ class SimulatedLivenessIO:
             if not self._sim.stalled:
                 self.review(replica)
 
-    def send_probe(self, replica: Replica, health: HealthState, kind: ProbeKind) -> None:
+    def send_probe(self, replica: Replica, health: HealthState, kind: ProbeKind, dp_rank: int | None) -> None:
         sim, machine = self._sim, self._machines[replica]
         if sim.cut_off or not machine.listening:
             outcome = ProbeOutcome.UNREACHABLE if sim.cut_off else ProbeOutcome.REFUSED
@@ -124,9 +124,9 @@ class SimulatedLivenessIO:
             machine.catch_up()
             engine = machine.engine
             figures = {b"out": engine.generation_tokens, b"in": engine.prompt_tokens}
-            health.record_scrape(replica, {"0": {**figures, b"kv": engine.kv_used_tokens}}, now)
+            health.record_scrape(replica, {0: {**figures, b"kv": engine.kv_used_tokens}}, now)
         if answered and kind is ProbeKind.CHECK:
-            self.monitor.record_answers(replica, health, _RIGHT_ANSWERS, now)
+            self.monitor.record_answers(replica, health, [_RIGHT_ANSWERS], now)
         elif answered and kind is ProbeKind.SURVEY:
             replica.traits.prefill_tokens_per_s = health.slot_tokens / (now - health.slot.sent_at)
             replica.traits.kv_tokens = machine.hardware.kv_tokens

@@ -60,7 +60,7 @@ class TidegateBalancer:
             pool.add(replica, "it is simulated")
             pool.move(replica, State.READY, "it is simulated", -WARM_UP_S)
         admission = self.model.admission
-        self._estimators = [FirstTokenEstimator(admission, load) for load in admission.router.loads.values()]
+        self._estimators = [FirstTokenEstimator(admission, load) for load in admission.router.all_loads()]
         self._read_at = 0.0
         self._tenant = functools.cache(Tenant)
         self._requests: dict[StudyRequest, _AdmittedCall] = {}

@@ -21,7 +21,8 @@ OWNERS = {
     "ready_at": ("fleet/pool.py", *COPIERS),
     "work inflight units": ("gateway/routing/reservation.py",),
     "inflight_elsewhere units_elsewhere open_elsewhere": ("tidegate/peers/",),
-    "last_life odd_output_at pace": (),  # only through the replica's own methods
+    "failures": ("gateway/proxy/outliers.py",),
+    "last_life rank_life odd_output_at pace": (),  # only through the replica's own methods
     "traits weight vouched_at answers_wrongly api_blocked": ("liveness/", *COPIERS),
 }
 OWNER_OF = {field: owners for fields, owners in OWNERS.items() for field in fields.split()}

@@ -27,9 +27,9 @@ class FakeReplica:
     health: ProbeOutcome = ProbeOutcome.ANSWERED
     answers: tuple = answers_of("first")
     streaming: bool = False
-    rising: dict = field(default_factory=lambda: {"0": False})  # by engine
+    rising: dict = field(default_factory=lambda: {0: False})  # by rank
     generated: int = 0  # tokens, by each engine, besides that rise
-    hung_engine: str | None = None
+    hung_rank: int | None = None
 
 
 class Rig:
@@ -103,11 +103,11 @@ class Rig:
         recent = self.pool.journal.recent
         return [e for e in recent if e.kind == kind and evidence.items() <= e.evidence.items()]
 
-    def send_probe(self, replica, health, kind):
+    def send_probe(self, replica, health, kind, dp_rank):
         self.asked.append(kind)
         glance = kind in (ProbeKind.PING, ProbeKind.SCRAPE)
         deadline = self.now + (GET_TIMEOUT_S if glance else probe_timeout_s(health))
-        self._open.append((replica, health, kind, health.quietest_engine(), deadline))
+        self._open.append((replica, health, kind, dp_rank, deadline))
 
     def kill(self, replica, order):
         self.kills.append((replica.id, order))
@@ -124,19 +124,21 @@ class Rig:
             (self.now + self.start_up_s, lambda: self.fakes.update({replica: self.after_restart()}))
         )
 
-    def _reply(self, replica, health, kind, engine, deadline):
+    def _reply(self, replica, health, kind, dp_rank, deadline):
         fake = self.fakes[replica]
         outcome = fake.health if kind in (ProbeKind.PING, ProbeKind.SCRAPE) else fake.probe
-        if kind is ProbeKind.PROBE and engine is not None and engine == fake.hung_engine:
+        if dp_rank is not None and dp_rank == fake.hung_rank:
             outcome = ProbeOutcome.SILENT
         if outcome is ProbeOutcome.SILENT and self.now < deadline:
             return False
-        kind.end(health)
+        kind.end(health, dp_rank)
         answered = outcome is ProbeOutcome.ANSWERED
         if kind is ProbeKind.PING:
             health.record_ping(outcome, self.now)
+        elif kind is ProbeKind.RANK_PROBE:
+            replica.saw_life(self.now if answered else 0.0, dp_rank)
         elif kind is not ProbeKind.SCRAPE:
-            health.record_probe(replica, outcome, self.now, outcome.name, engine)
+            health.record_probe(replica, outcome, self.now, outcome.name, dp_rank)
         if answered and kind in (ProbeKind.SCRAPE, ProbeKind.SURVEY):
             progress = {
                 name: {b"vllm:generation_tokens_total": fake.generated + self.now * rises}
@@ -144,7 +146,7 @@ class Rig:
             }
             health.record_scrape(replica, progress, self.now)
         if answered and kind is ProbeKind.CHECK:
-            self.monitor.record_answers(replica, health, fake.answers, self.now)
+            self.monitor.record_answers(replica, health, [fake.answers], self.now)
         if answered and kind is ProbeKind.SURVEY:
             replica.traits.prefill_tokens_per_s, health.survey_at = 20_000.0, float("inf")
         self.monitor.review(replica, self.now)

@@ -138,15 +138,6 @@ async def test_a_hung_replica_is_examined_killed_and_serves_again(rigs, fault):
     assert rig.events("restarting")[0].evidence["silent_s"] >= 1
 
 
-async def test_one_hung_rank_is_found_and_named(rigs):
-    rig = rigs()
-    replica, server = await rig.surveyed(engines=2)
-    rig.liveness.settings = LivenessSettings(**QUICK)
-    server.inject("hang", engine=1)
-    await until(lambda: replica.restarts)
-    assert "engine 1" in rig.events("restarting")[0].reason
-
-
 @pytest.mark.parametrize("fault", [pytest.param("garbage", marks=pytest.mark.slow), "wrong"])
 async def test_an_idle_replica_that_goes_wrong_is_given_away_by_its_probe(rigs, fault):
     rig = rigs(suspect_after_s=1)

@@ -25,7 +25,7 @@ class SlotDemand(Struct, frozen=True):
 
 
 class PeerLoad(Struct, rename={"suspects": "doubts"}):
-    """One gateway's load on one replica, and what it has seen of that replica."""
+    """One gateway's load on one rank of a replica, and what it has seen there."""
 
     claim: int = 0  # the most slots that it will use until it says otherwise
     inflight: int = 0
@@ -80,7 +80,7 @@ class PrefixPlacement(Struct, array_like=True):
 class ModelUpdate(Struct, rename={"placements": "sightings", "statuses": "rulings"}):
     demand: Demand
     want: SlotDemand
-    loads: dict[str, PeerLoad]  # by replica
+    loads: dict[str, PeerLoad]  # by `shared_replica.name_of`
     queued: dict[str, int] = {}  # by class
     counters: dict[str, float] = {}  # running totals, for the service levels
     placements: list[PrefixPlacement] = []  # since the last heartbeat

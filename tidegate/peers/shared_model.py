@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 
 from fleet.demand import Demand
-from fleet.replica import Replica, State
+from fleet.replica import Replica
 from fleet.state_store import StateStore
 from gateway.routing.reservation import CLASS_NAMES, Reservation
 from rollouts.driver import RolloutUpdate
@@ -14,7 +14,7 @@ from tidegate.peers.first_release_orders import infer_orders
 from tidegate.peers.membership import Membership, Peer
 from tidegate.peers.messages import LeaderPoolStatus, ModelUpdate, PrefixPlacement
 from tidegate.peers.relayed import RelayedProvider
-from tidegate.peers.shared_replica import SharedReplica
+from tidegate.peers.shared_replica import SharedReplica, name_of
 from tidegate.peers.status_follower import StatusFollower, status_of
 from tidegate.served_model import ServedModel
 from tidegate.slo import readings
@@ -35,6 +35,7 @@ class SharedModel:
         self._membership, self._store = membership, store
         self._router = self._admission.router
         self._loads: dict[str, SharedReplica] = {}
+        self._names: dict[Replica, list[str]] = {}  # of each one's ranks
         self._follower, self._slot_demand = StatusFollower(self._pool), slots.SlotDemandEstimator()
         self._updated_at, self._refused, self._waited = now, 0, False
         self._costs: object = None
@@ -159,11 +160,15 @@ class SharedModel:
 
     def _share_slots(self, others: Mapping[str, ModelUpdate], now: float) -> None:
         pool, membership = self._pool, self._membership
-        ready = sorted(replica.id for replica in pool.in_state(State.READY))
+        ready = {
+            name: rank.replica
+            for name in sorted(self._loads)
+            if (rank := self._loads[name].replica_load).replica.serves_on(rank.dp_rank)
+        }
         wants = {name: update.want for name, update in others.items()} | {
             membership.name: self._slot_demand.want
         }
-        span = slots.span(membership.name, wants, sum(pool.slots(pool.replicas[name]) for name in ready))
+        span = slots.span(membership.name, wants, sum(pool.slots(replica) for replica in ready.values()))
         places = {name: place for place, name in enumerate(ready)}
         agreed, acked_by_all = membership.agreed(), membership.acked_by_all() if membership.joined else 0
         for name, shared in self._loads.items():
@@ -175,7 +180,11 @@ class SharedModel:
             target = slots.part(span, whole, places[name], len(ready)) if usable else 0
             unclaimed = whole - sum(load.claim for load in loads)
             claim.update(
-                target, unclaimed, whole - replica.inflight_elsewhere, agreed, membership.sequence + 1
+                target,
+                unclaimed,
+                whole - shared.replica_load.inflight_elsewhere,
+                agreed,
+                membership.sequence + 1,
             )
             self._router.grant(shared.replica_load, claim.limit)
             self.changed |= target != before
@@ -187,7 +196,7 @@ class SharedModel:
         booked, affinity.news = affinity.news or (), deque(maxlen=_MOST_PLACEMENTS)
         return [
             PrefixPlacement(
-                replica_load.replica.id, list(t.prefix), t.session, int(t.kv_tokens - t.cached_tokens)
+                name_of(replica_load), list(t.prefix), t.session, int(t.kv_tokens - t.cached_tokens)
             )
             for t, replica_load in booked
             if t.prefix or t.session is not None
@@ -203,11 +212,15 @@ class SharedModel:
     def _on_replica_change(self, replica: Replica) -> None:
         self.changed = True
         self._follower.on_replica_change(replica)
-        shared = self._loads.get(replica.id)
-        if self._pool.replicas.get(replica.id) is replica:
-            if shared is None or shared.replica_load.replica is not replica:
-                shared = self._loads[replica.id] = SharedReplica(self._router.loads[replica])
+        loads = self._router.loads.get(replica, [])
+        for name in self._names.pop(replica, ()):
+            shared = self._loads.get(name)
+            if shared and shared.replica_load.replica is replica and shared.replica_load not in loads:
+                self._loads.pop(name).close()
+        for load in loads:
+            shared = self._loads.get(name_of(load))
+            if shared is None or shared.replica_load is not load:
+                shared = self._loads[name_of(load)] = SharedReplica(load)
             shared.changed_in = self._membership.sequence + 1
+            self._names.setdefault(replica, []).append(name_of(load))
             replica.open_elsewhere = bool(self._membership.members) or not self._membership.joined
-        elif shared and shared.replica_load.replica is replica:
-            del self._loads[replica.id]

@@ -77,7 +77,10 @@ class StatusFollower:
     def _copy_health(self, replica: Replica, status: ReplicaStatus, sender: Peer) -> None:
         replica.weight, replica.api_blocked = status.weight, status.api_blocked
         replica.ready_at = status.ready_at and sender.to_local_time(status.ready_at)
+        ranks_changed = replica.traits.dp_ranks != status.traits.dp_ranks
         replica.traits, replica.restarts = status.traits, status.restarts
+        if ranks_changed:
+            self._pool.notify(replica)
         replica.answers_wrongly = status.answers_wrongly
         if status.vouched_at != self._vouched.get(replica, 0.0):
             self._vouched[replica] = status.vouched_at

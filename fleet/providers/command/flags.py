@@ -7,15 +7,20 @@ import re
 from collections.abc import Mapping, Sequence
 
 _MAX_NUM_SEQS = ("--max-num-seqs", "--max-running-requests")
+_DATA_PARALLEL_SIZE = ("--data-parallel-size", "-dp", "--dp-size", "--dp")
 _PARALLEL_SIZES = (
     ("--tensor-parallel-size", "-tp", "--tp-size", "--tp"),
     ("--pipeline-parallel-size", "-pp", "--pp-size"),
-    ("--data-parallel-size", "-dp", "--dp-size", "--dp"),
+    _DATA_PARALLEL_SIZE,
 )
 
 
 def max_num_seqs(command: Sequence[str]) -> int | None:
-    return _count(command, _MAX_NUM_SEQS)
+    """Of one data-parallel rank. Under attention data parallelism, SGLang divides its limit among them."""
+    limit, sharing = _count(command, _MAX_NUM_SEQS), _count(command, ("--attn-dp-size",))
+    if not sharing and "--enable-dp-attention" in " ".join(command):
+        sharing = _count(command, _DATA_PARALLEL_SIZE)
+    return limit and max(1, limit // (sharing or 1))
 
 
 def gpus_needed(command: Sequence[str]) -> int:

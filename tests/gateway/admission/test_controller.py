@@ -80,7 +80,7 @@ def test_tenants_share_by_weight_in_units(greedy, share):
     for tenant in ["greedy"] * 10 * greedy.get("count", 1) + ["modest"] * 10:
         send(tenant)
     for _ in range(3000):
-        reservation = next(iter(admission.router.loads[admission.pool.replicas["r0"]].reservations))
+        reservation = next(iter(admission.router.loads[admission.pool.replicas["r0"]][0].reservations))
         units = reservation.units * (greedy.get("hides", 1) if reservation.tenant == "greedy" else 1)
         used[reservation.tenant] += units
         admission.settle(reservation, units, WARM)
@@ -214,7 +214,7 @@ def test_slots_units_and_quota_return_to_zero_however_requests_end(steps, target
     world, loads = World(target_s), set()
     for step in steps:
         world.take(*step)
-        loads |= set(world.admission.router.loads.values())
+        loads |= set(world.admission.router.all_loads())
         assert all(load.replica.inflight <= 3 or len(load.reservations) == 1 for load in loads)
         assert world.pool.demand.inflight == sum(
             reservation.sequences for reservation in world.open if reservation.load

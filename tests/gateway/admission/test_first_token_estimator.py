@@ -65,7 +65,7 @@ def test_after_a_gap_in_the_readings_a_first_token_is_unknown():
 
 def test_other_gateways_waiting_requests_are_not_taken_for_its_own():
     _, reservations, read = estimating(4)
-    reservations[0].load.replica.inflight_elsewhere = 4
+    reservations[0].load.inflight_elsewhere = 4
     read(0.5, 0, 8, 0, 0.0)
     read(1.0, 4, 4, 4, 3.2)
     assert [each.first_token_at - WARM > 0 for each in reservations] == [True, True, False, False]
@@ -73,6 +73,6 @@ def test_other_gateways_waiting_requests_are_not_taken_for_its_own():
 
 def test_the_counts_are_read_from_a_real_page_and_from_no_other():
     page = (Path(__file__).parents[2] / "loadtests/engine/captures/metrics.txt").read_bytes()
-    counts = read_engine_counts(page)
+    counts = read_engine_counts(page)[0]
     assert counts.first_tokens > 0 and counts.first_token_s > 0 and counts.waiting == 0
-    assert read_engine_counts(page.replace(b"vllm:", b"sglang:")) is None
+    assert read_engine_counts(page.replace(b"vllm:", b"sglang:")) == {}

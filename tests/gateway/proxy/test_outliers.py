@@ -68,7 +68,7 @@ def test_at_most_half_are_taken_out_and_never_the_last(replicas, most_out, cause
         if cause == "deaths":
             fleet.die_and_return(index)
         else:
-            fleet.outliers.record_error(fleet.admission.router.loads[fleet.replicas[index]], fleet.now)
+            fleet.outliers.record_error(fleet.admission.router.loads[fleet.replicas[index]][0], fleet.now)
     assert len(fleet.pool.in_state(State.SUSPECT)) == most_out
 
 
@@ -91,7 +91,7 @@ def test_a_moved_request_goes_to_the_most_stable_replica_though_it_is_the_busies
     first = fleet.replicas.index(moved.load.replica)
     unsteady, steady = (first + 1) % 3, (first + 2) % 3
     fleet.die_and_return(unsteady)
-    fleet.replicas[steady].units_elsewhere = 100.0
+    fleet.admission.router.loads[fleet.replicas[steady]][0].units_elsewhere = 100.0
     moved.avoid = moved.load.replica
     fleet.admission.requeue(moved, WARM + 60, WARM)
     assert moved.load.replica is fleet.replicas[steady]
@@ -151,7 +151,7 @@ async def test_an_answer_that_is_too_long_for_one_call_counts_against_no_replica
     async with rig(SimulatedReplica(), SimulatedReplica(), limits={"response": 20_000}) as r:
         await r.http.post(CHAT, json=chat(stream=True, max_tokens=120, ignore_eos=True))
         assert r.model.stats.moves["flooded"] == r.model.stats.rescued == 1
-        assert [load.failures for load in r.model.admission.router.loads.values()] == [0, 0]
+        assert [replica.failures for replica in r.replicas] == [0, 0]
 
 
 async def test_an_error_that_quotes_the_words_of_an_engine_death_is_not_taken_for_one():

@@ -139,18 +139,6 @@ def test_one_unreachable_replica_among_reachable_ones_is_restarted():
     assert rig.until(State.RESTARTING) < 125
 
 
-def test_one_hung_engine_is_found_while_the_others_stream():
-    rig = Rig()
-    replica = rig.add("two", rising={"0": True, "1": True}, streaming=True)
-    rig.run(30)
-    rig.fakes[replica].rising["1"] = False
-    rig.run(120)
-    assert not rig.events("suspect"), "an idle engine answers its probes"
-    rig.fakes[replica].hung_engine = "1"
-    rig.until(State.RESTARTING, replica, within_s=60)
-    assert "engine 1" in replica.reason
-
-
 def test_the_gateways_suspicion_is_lifted_only_by_newer_evidence():
     rig = Rig()
     rig.hang()

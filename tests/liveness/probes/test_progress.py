@@ -13,7 +13,7 @@ def rose(before, after):
 def test_a_real_page_gives_the_counters_and_the_cache_size(shared_data):
     page = (shared_data / "vllm-0.32-wire" / "metrics.txt").read_bytes()
     assert read_progress(page) == {
-        "0": {
+        0: {
             b"vllm:generation_tokens_total": 52,
             b"vllm:prompt_tokens_total": 294,
             b"vllm:kv_cache_usage_perc": 0,
@@ -33,14 +33,23 @@ def test_a_real_page_gives_the_counters_and_the_cache_size(shared_data):
     ],
 )
 def test_only_a_rise_is_progress_under_every_engines_name(line):
-    assert rose(line % 1, line % "2e0") == ["0"]
+    assert rose(line % 1, line % "2e0") == [0]
     assert rose(line % 2, line % 2) == rose(line % 2, line % 1) == []
     assert rose("", line % 2) == rose(line % 1, line % "NaN") == rose(line % 1, line % "+Inf") == []
 
 
 def test_each_engine_is_judged_apart():
     page = 'vllm:prompt_tokens_total{engine="0"} %d\nvllm:prompt_tokens_total{engine="1"} %d\n'
-    assert rose(page % (5, 5), page % (5, 6)) == ["1"]
+    assert rose(page % (5, 5), page % (5, 6)) == [1]
+
+
+def test_ranks_are_numbered_as_requests_name_them():
+    hybrid = 'vllm:prompt_tokens_total{engine="10"} %d\nvllm:prompt_tokens_total{engine="9"} %d\n'
+    assert rose(hybrid % (5, 5), hybrid % (6, 5)) == [1]
+    sglang = (
+        'sglang:token_usage{dp_rank="0"} 1\nsglang:token_usage{dp_rank="2"} %d\nsglang:prompt_tokens_total %d'
+    )
+    assert rose(sglang % (1, 1), sglang % (2, 2)) == [2]
 
 
 def test_a_replica_has_generated_only_as_much_as_its_least_used_engine():
@@ -56,7 +65,8 @@ def test_a_longer_name_is_another_metric():
 @pytest.mark.parametrize(
     ("page", "tokens"),
     [
-        (b'vllm:cache_config_info{block_size="16",num_gpu_blocks="100"} 1.0\n' * 2, 3200),
+        (b'vllm:cache_config_info{block_size="16",num_gpu_blocks="100"} 1.0\n' * 2, 800),
+        (b'vllm:cache_config_info{kv_cache_size_tokens="900",num_gpu_blocks="100"} 1.0\n' * 2, 900),
         (b'vllm:cache_config_info{block_size="16",num_gpu_blocks="None"} 1.0', None),
         (b'sglang:max_total_num_tokens{tp_rank="0"} 9000.0', 9000),
     ],

@@ -69,7 +69,7 @@ class Gateway:
 
     def sees_idle_replicas(self):
         """Whether it has a slot on every replica, and expects none to be working or reading a prompt."""
-        loads, now = self.service.gateway.models["sim"].admission.router.loads.values(), time.monotonic()
+        loads, now = self.service.gateway.models["sim"].admission.router.all_loads(), time.monotonic()
         return all(
             load.open and load.prefill_until <= now and not load.replica.units_elsewhere for load in loads
         )
