@@ -17,16 +17,25 @@ from typing import Any
 from model_units.block_pool import BlockPool
 from model_units.timing import Timing
 
+ADAPTER_LOAD_S = 0.05
+"""To bring a LoRA adapter onto the GPU. Assumed, not measured: 80 MB (rank 16 on 8B) at 1.6 GB/s."""
+
+KV_TRANSFER_TOKENS_PER_S = 190_000.0
+"""From a prefill replica to a decode replica. Assumed, not measured: 128 KiB a token (8B) at 25 GB/s."""
+
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """One sequence. The caller fills in the first five fields, and the batcher the rest."""
+    """One sequence. The caller fills in the first group of fields, and the batcher the rest."""
 
     prompt_tokens: int
     output_tokens: int
     priority: int = 0  # the lowest goes first
     blocks: Sequence[int] = ()  # hashes of the prompt's leading blocks
     owner: Any = None
+    adapter: str | None = None  # LoRA. Its `blocks` must differ from those of the base model.
+    remote_tokens: int = 0  # leading prompt tokens that arrive computed, from a prefill replica
+    pins_blocks: bool = False  # once it has finished, its prompt keeps its KV cache room until `unpin`
 
     submitted_at: float = 0.0
     admitted_at: float | None = None
@@ -50,27 +59,35 @@ class Batcher:
         kv_tokens: int = 1_000_000,
         block_tokens: int = 16,
         step_tokens: int = 8192,
+        max_loras: int = 1,
+        adapter_load_s: float = ADAPTER_LOAD_S,
     ) -> None:
-        """`step_tokens` is vLLM's max_num_batched_tokens."""
+        """`step_tokens` is vLLM's max_num_batched_tokens, and `max_loras` the most adapters in a batch."""
         self.timing, self.max_num_seqs, self.kv_tokens = timing, max_num_seqs, kv_tokens
         self.block_tokens, self.step_tokens = block_tokens, step_tokens
+        self.max_loras, self.adapter_load_s = max_loras, adapter_load_s
         self.slowdown = 1.0  # multiplies the time of every later step
         self.cache = BlockPool()
         self.queue: dict[Job, None] = {}
         self.prefilling: dict[Job, None] = {}
         self.decoding: dict[Job, None] = {}
         self.running = 0  # prefilling or decoding
+        self.pinned: set[Job] = set()
         self.kv_used_tokens = 0
+        self.running_adapters: dict[str, int] = {}  # adapter → its running jobs
+        self.resident_adapters: dict[str, None] = {}  # on the GPU, least recently used first
 
         # Totals. Like vLLM's counters, they stay flat during a prefill.
         self.steps = self.generation_tokens = self.prompt_tokens = self.preemptions = 0
         self.cache_queries = self.cache_hits = 0  # tokens
+        self.adapter_loads = 0
         self.busy_s = 0.0
         self.last_token_at = -math.inf
 
         self.step_ends_at = math.inf  # of the step under way
         self._chunks: list[tuple[Job, int]] = []  # that step's prefills
         self._by_priority: list[tuple[int, int, Job]] = []
+        self._skipped: list[tuple[int, int, Job]] = []  # queued jobs whose adapter would exceed max_loras
         self._by_last_step: list[tuple[int, int, Job]] = []
         self._last_step = math.inf  # the one in which the next job finishes
         self._context_tokens = 0  # of the decoding jobs
@@ -99,6 +116,22 @@ class Batcher:
             del self.queue[job]
         elif job in self.prefilling or job in self.decoding:
             self._evict(job)
+
+    def pin(self, job: Job) -> None:
+        """Keeps the prompt of a job that has ended in the KV cache, for a decode replica to read."""
+        if job not in self.pinned:
+            self.pinned.add(job)
+            self.kv_used_tokens += job.prompt_tokens
+            self._hold_blocks(job)
+
+    def unpin(self, job: Job, now: float) -> None:
+        self._run_until(now)
+        if job in self.pinned:
+            self.pinned.remove(job)
+            self.kv_used_tokens -= job.prompt_tokens
+            self._release_blocks(job)
+            if self.step_ends_at == math.inf:
+                self._begin_step(now)
 
     def advance(self, now: float) -> list[Job]:
         """Runs every step that ends by `now`, and returns the jobs finished since the last call."""
@@ -140,7 +173,7 @@ class Batcher:
 
     def _begin_prefills(self, clock: float) -> float:
         """Returns their duration. A step's prefills are one forward pass, and share its fixed time."""
-        timing, prefill_s = self.timing, 0.0
+        timing, prefill_s, loads, computes = self.timing, 0.0, self.adapter_loads, False
         budget = max(1, self.step_tokens - len(self.decoding))
         started = [*self.prefilling]
         while budget and (started or (self.queue and self._may_admit())):
@@ -149,7 +182,12 @@ class Batcher:
             prefill_s += timing.prefill_s(job._computed + tokens) - timing.prefill_s(job._computed)
             self._chunks.append((job, tokens))
             budget -= tokens
-        return (timing.prefill_base_s + prefill_s) * self.slowdown if self._chunks else 0.0
+            computes = computes or tokens > 1 or not job.remote_tokens
+        if computes:
+            prefill_s += timing.prefill_base_s
+        elif self._chunks and not self.decoding:  # the last token of a remote prompt takes a decode step
+            prefill_s += timing.step_s(len(self._chunks), 0)
+        return (prefill_s + (self.adapter_loads - loads) * self.adapter_load_s) * self.slowdown
 
     def _end_step(self, clock: float) -> None:
         self._count_steps(1, clock)
@@ -161,6 +199,8 @@ class Batcher:
         while self._last_step <= self.steps:
             job = heapq.heappop(self._by_last_step)[2]
             self._evict(job)
+            if job.pins_blocks:
+                self.pin(job)
             job.finished_at = clock
             self._finished.append(job)
 
@@ -207,14 +247,22 @@ class Batcher:
         heapq.heappush(self._by_priority, (job.priority, job._order, job))
 
     def _may_admit(self) -> bool:
-        """Whether the first job of the queue has a slot and KV cache room. The queue must not be empty."""
+        """Whether the first queued job whose adapter can run has a slot and KV cache room."""
         if self.running >= self.max_num_seqs:
             return False
-        while (job := self._by_priority[0][2]) not in self.queue:
-            heapq.heappop(self._by_priority)
+        while self._by_priority:
+            job = self._by_priority[0][2]
+            if job not in self.queue:
+                heapq.heappop(self._by_priority)
+            elif job.adapter is None or self._has_room_for(job.adapter):
+                break
+            else:
+                self._skipped.append(heapq.heappop(self._by_priority))
+        else:
+            return False
         spare = self.kv_tokens - self.kv_used_tokens - self.running - 1
         needed = job.prompt_tokens + job._generated
-        if needed <= spare or not self.running:
+        if needed <= spare or not (self.running or self.pinned):
             return True
         return needed - self.block_tokens * sum(block in self.cache.in_use for block in job.blocks) <= spare
 
@@ -226,10 +274,14 @@ class Batcher:
         self.cache.keep_at_most((self.kv_tokens - self.kv_used_tokens) // self.block_tokens)
         self.kv_used_tokens += job.prompt_tokens + job._generated
         job._computed = self._hold_blocks(job) if job.blocks else 0
+        if job.adapter is not None:
+            self._hold_adapter(job.adapter)
         if job.admitted_at is None:
-            job.admitted_at, job.cached_tokens = clock, job._computed
             self.cache_queries += job.prompt_tokens
-            self.cache_hits += job.cached_tokens
+            self.cache_hits += job._computed
+            if job.remote_tokens:  # only once: after a preemption it computes them itself
+                job._computed = max(job._computed, min(job.remote_tokens, job.prompt_tokens - 1))
+            job.admitted_at, job.cached_tokens = clock, job._computed
         return job
 
     def _start_decoding(self, job: Job, clock: float) -> None:
@@ -264,13 +316,35 @@ class Batcher:
         self.kv_used_tokens -= job.prompt_tokens + job._generated
         if job.blocks:
             self._release_blocks(job)
+        if job.adapter is not None:
+            self._release_adapter(job.adapter)
+
+    def _has_room_for(self, adapter: str) -> bool:
+        return adapter in self.running_adapters or len(self.running_adapters) < self.max_loras
+
+    def _hold_adapter(self, adapter: str) -> None:
+        self.running_adapters[adapter] = self.running_adapters.get(adapter, 0) + 1
+        resident = self.resident_adapters
+        if adapter not in resident:
+            self.adapter_loads += 1
+            if len(resident) >= self.max_loras:
+                del resident[next(idle for idle in resident if idle not in self.running_adapters)]
+            resident[adapter] = None
+
+    def _release_adapter(self, adapter: str) -> None:
+        self.running_adapters[adapter] -= 1
+        if not self.running_adapters[adapter]:
+            del self.running_adapters[adapter]
+            self.resident_adapters[adapter] = self.resident_adapters.pop(adapter)
+            while self._skipped:
+                heapq.heappush(self._by_priority, self._skipped.pop())
 
     def _hold_blocks(self, job: Job) -> int:
         """Returns the job's cached tokens. A block that other jobs hold too takes no more room."""
         # The last token is always computed, for its logits.
         hits = min(self.cache.match(job.blocks), max(0, job.prompt_tokens - 1) // self.block_tokens)
         before = len(self.cache.in_use)
-        self.cache.hold(job.blocks)
+        self.cache.hold(job.blocks, job.owner)
         self.kv_used_tokens -= (len(job.blocks) - (len(self.cache.in_use) - before)) * self.block_tokens
         return hits * self.block_tokens
 

@@ -2,6 +2,22 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class PoolInsertion:
+    """`blocks[first:]` are new to the pool."""
+
+    blocks: Sequence[int]
+    first: int
+    owner: Any
+
+
+@dataclass(frozen=True, slots=True)
+class PoolEviction:
+    block: int
 
 
 class BlockPool:
@@ -10,6 +26,8 @@ class BlockPool:
     def __init__(self) -> None:
         self.in_use: dict[int, int] = {}  # block → the sequences that hold it
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        # Set it to a list to record what enters and leaves. Whoever reads the list empties it.
+        self.changes: list[PoolInsertion | PoolEviction] | None = None
 
     def match(self, blocks: Sequence[int]) -> int:
         """How many leading blocks are here."""
@@ -18,7 +36,9 @@ class BlockPool:
                 return count
         return len(blocks)
 
-    def hold(self, blocks: Sequence[int]) -> None:
+    def hold(self, blocks: Sequence[int], owner: Any = None) -> None:
+        if self.changes is not None and (first := self.match(blocks)) < len(blocks):
+            self.changes.append(PoolInsertion(blocks, first, owner))
         for block in blocks:
             self._idle.pop(block, None)
             self.in_use[block] = self.in_use.get(block, 0) + 1
@@ -32,7 +52,11 @@ class BlockPool:
                 del self.in_use[block]
                 if position < computed:
                     self._idle[block] = None
+                elif self.changes is not None:
+                    self.changes.append(PoolEviction(block))
 
     def keep_at_most(self, idle_blocks: int) -> None:
         while self._idle and len(self._idle) > idle_blocks:
-            self._idle.popitem(last=False)
+            block, _ = self._idle.popitem(last=False)
+            if self.changes is not None:
+                self.changes.append(PoolEviction(block))

@@ -85,3 +85,64 @@ def test_jumping_from_event_to_event_equals_taking_every_step(arrivals, slots, k
         return [time for job in jobs for time in (job.first_token_at, job.finished_at)]
 
     assert run(Batcher.next_event_at) == pytest.approx(run(lambda engine: engine.step_ends_at))
+
+
+def test_a_job_whose_adapter_would_exceed_max_loras_is_skipped_until_an_adapter_is_free():
+    engine = Batcher(TIMING, max_loras=1)
+    first, other = Job(10, 50, adapter="a"), Job(10, 1, priority=-1, adapter="b")
+    same, base = Job(10, 100, adapter="a"), Job(10, 1)
+    for job in first, other, same, base:
+        engine.submit(job, 0)
+    assert engine.advance(math.inf) == [base, first, same, other]
+    assert other.admitted_at == same.finished_at
+
+
+def test_only_an_adapter_that_is_not_resident_takes_time_to_load():
+    engine = Batcher(TIMING, max_loras=2, adapter_load_s=1)
+    jobs = [Job(10, 1, adapter=name) for name in "abacab"]
+    for turn, job in enumerate(jobs):
+        engine.submit(job, 10 * turn)
+    engine.advance(math.inf)
+    loads_s = [job.finished_at - job.submitted_at - TIMING.prefill_s(10) for job in jobs]
+    assert loads_s == pytest.approx([1, 1, 0, 1, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("remote_tokens", "first_token_s"),
+    [
+        (8000, TIMING.step_s(1, 0) + TIMING.prefill_s(8000) - TIMING.prefill_s(7999)),
+        (6000, TIMING.prefill_base_s + TIMING.prefill_s(8000) - TIMING.prefill_s(6000)),
+    ],
+)
+def test_tokens_that_arrive_computed_take_room_and_no_prefill(remote_tokens, first_token_s):
+    engine, job = Batcher(TIMING), Job(8000, 2, remote_tokens=remote_tokens)
+    engine.submit(job, 0)
+    assert (engine.kv_used_tokens, engine.cache_hits) == (8000, 0)
+    engine.advance(math.inf)
+    assert job.first_token_at == pytest.approx(first_token_s)
+
+
+def test_pinned_blocks_keep_a_job_out_until_they_are_unpinned():
+    engine = Batcher(TIMING, kv_tokens=1000)
+    pinned, later = Job(800, 1, blocks=range(50), pins_blocks=True), Job(800, 1)
+    engine.submit(pinned, 0)
+    engine.submit(later, 0)
+    assert (engine.advance(10), engine.kv_used_tokens) == ([pinned], 800)
+    engine.unpin(pinned, 10)
+    assert (engine.advance(math.inf), later.admitted_at, engine.kv_used_tokens) == ([later], 10, 0)
+
+
+@given(st.lists(st.tuples(st.sampled_from([None, *"abcd"]), st.integers(1, 60), st.booleans()), max_size=20))
+def test_every_job_ends_and_no_batch_exceeds_max_loras_through_aborts_and_preemptions(wanted):
+    engine = Batcher(TIMING, max_num_seqs=5, kv_tokens=150, max_loras=2)
+    jobs = {Job(30, tokens, adapter=adapter): aborted for adapter, tokens, aborted in wanted}
+    for job in jobs:
+        engine.submit(job, 0)
+    while engine.next_event_at() != math.inf:
+        engine.advance(engine.next_event_at())
+        running = {job.adapter for job in (*engine.prefilling, *engine.decoding)} - {None}
+        assert running <= engine.resident_adapters.keys() and len(engine.resident_adapters) <= 2
+        for job in (job for job, aborted in jobs.items() if aborted):
+            engine.abort(job)
+    assert all(job.finished_at for job, aborted in jobs.items() if not aborted)
+    assert (engine.waiting, engine.running_adapters, engine.kv_used_tokens) == (0, {}, 0)
