@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from loadtests.engine import tokens
 from loadtests.engine.fake_model import FakeModel
 from loadtests.engine.options import Options
-from loadtests.engine.params import CHAT, COMPLETIONS, RESPONSES, Params, read_params
+from loadtests.engine.params import CHAT, COMPLETIONS, RESPONSES, Params, adapter_of, read_params
 from loadtests.engine.prompts import Json
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
@@ -158,11 +158,15 @@ def choices_of(params: Params, options: Options) -> Iterable[ChoiceState]:
 def expected_answers(
     body: Json, path: str | None = None, options: Options | None = None
 ) -> list[WholeChoice]:
-    """What a healthy replica answers, choice by choice, unless it is asked to sample with no seed."""
+    """What a healthy replica answers, choice by choice, unless it is asked to sample with no seed.
+
+    The answer is the base model's, unless the body's model is among the options' `lora_modules`.
+    """
     path = path or (COMPLETIONS if "prompt" in body else RESPONSES if "input" in body else CHAT)
     options = options or Options()
     answers = []
-    for choice in choices_of(read_params(path, {**body, "model": None}, options), options):
+    body = body if adapter_of(body, options) else {**body, "model": None}
+    for choice in choices_of(read_params(path, body, options), options):
         answers.append(WholeChoice(choice.prompt))
         while not choice.finished:
             answers[-1].deltas.append(choice.step())

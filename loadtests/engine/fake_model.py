@@ -1,4 +1,4 @@
-"""The simulated model. Its next token is a function of all the tokens before it, and of the seed.
+"""The simulated model. Its next token is a function of all the tokens before it, the seed and the adapter.
 
 So an answer that is continued from exactly the right tokens goes on as it would have, and one that
 is continued from any others turns into different text at once.
@@ -48,6 +48,8 @@ class FakeModel:
         _check_schemas(params)
         self._params, self.weights = params, 0
         self._salt = 0 if seed is None else crc32(str(seed).encode())
+        if params.adapter:
+            self._salt = crc32(params.adapter.path.encode(), self._salt)
         in_chat = tokens.ASSISTANT in prompt
         turn = len(prompt) - prompt[::-1].index(tokens.ASSISTANT) if in_chat else max(0, len(prompt) - 4)
         text = tokens.decode(prompt)

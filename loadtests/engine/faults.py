@@ -21,6 +21,8 @@ class Fault(StrEnum):
     BROKEN_HTTP = "broken_http"  # answers are not HTTP, and open streams lose their framing
     ENDLESS = "endless"  # each answer becomes one event that never ends
     RUNAWAY = "runaway"  # new answers pass their max_tokens and never finish
+    FAIL_TRANSFER = "fail_transfer"  # every KV transfer to or from this replica fails
+    DROP_EVENTS = "drop_events"  # KV events are numbered and kept for replay, and not published
 
     # These happen once.
     FREEZE_STREAM = "freeze_stream"  # the oldest stream, or else the next, stops while the others flow

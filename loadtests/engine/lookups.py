@@ -37,7 +37,11 @@ def _models(request: HttpRequest, options: Options) -> Json:
         "max_model_len": options.max_model_len,
         "permission": [permission],
     }
-    return {"object": "list", "data": [model]}
+    adapters = [
+        model | {"id": name, "root": path, "parent": options.model, "max_model_len": None}
+        for name, path in options.lora_modules.items()
+    ]
+    return {"object": "list", "data": [model, *adapters]}
 
 
 def _tokenize(request: HttpRequest, options: Options) -> Json:

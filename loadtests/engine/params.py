@@ -19,9 +19,16 @@ class ApiError(Exception):
         self.message, self.param, self.status = message, param, status
 
 
+@dataclass(frozen=True, slots=True)
+class LoraModule:
+    name: str
+    path: str
+
+
 @dataclass(slots=True)
 class Params:
     body: Json  # as it was sent
+    adapter: LoraModule | None
     prompts: list[list[int]]
     n: int
     stream: bool
@@ -56,9 +63,16 @@ def read_params(path: str, body: Json, options: Options) -> Params:
 
 
 def check_model(body: Json, options: Options) -> None:
-    if body.get("model") not in (None, "", options.model):
+    if body.get("model") not in (None, "", options.model) and not adapter_of(body, options):
         message = f"The model `{body['model']}` does not exist. Valid aliases: {options.model}."
         raise ApiError(message, "model", 404)
+
+
+def adapter_of(body: Json, options: Options) -> LoraModule | None:
+    name = body.get("model")
+    if isinstance(name, str) and name in options.lora_modules:
+        return LoraModule(name, options.lora_modules[name])
+    return None
 
 
 def read_prompts(prompt: Any, options: Options) -> list[list[int]]:
@@ -95,6 +109,7 @@ def _read(path: str, body: Json, chat: Json, options: Options) -> Params:
     thinks, tools = path != COMPLETIONS and _thinks(chat), _callable(chat, choice)
     return Params(
         body=body,
+        adapter=adapter_of(body, options),
         prompts=ids,
         n=n,
         stream=bool(chat.get("stream")),

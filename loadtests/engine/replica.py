@@ -11,16 +11,19 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
-from fleet.endpoint import PROBE_RANK
-from loadtests.engine import metrics, routes
+from loadtests.engine import kv_transfer, lora, metrics, routes
+from loadtests.engine.balancer import EngineBalancer
 from loadtests.engine.connection import HttpRequest, HttpSession
-from loadtests.engine.core import EngineCore, Generation
+from loadtests.engine.core import EngineCore
 from loadtests.engine.faults import BLOCKED_S, HEAVY, POISON, Fault
+from loadtests.engine.generation import Generation
 from loadtests.engine.lookups import LOOKUPS
 from loadtests.engine.options import Options
 from loadtests.engine.params import ApiError
+from loadtests.engine.prompts import Json
 from loadtests.engine.wire.base import ENGINE_DEAD, Wire
 
 _EXIT_AFTER_DEATH_S = 0.5
@@ -37,7 +40,7 @@ class SimulatedReplica:
         self.received: deque[HttpRequest] = deque(maxlen=_KEPT_REQUESTS)  # recent POSTs
         self.generations = 0  # requests that reached the engine
         self.most_held = 0  # requests at once, probes aside, since /sim/status was last asked
-        self._probes: list[tuple[EngineCore, Generation]] = []
+        self.most_held_by_rank = [0] * self.options.engines
         self.orphans: list[subprocess.Popen[bytes]] = []
         self.on_exit: Callable[[Fault], None] = lambda cause: None
         self.connections: set[HttpSession] = set()
@@ -72,7 +75,20 @@ class SimulatedReplica:
 
     @property
     def waiting(self) -> int:
-        return sum(core.batcher.waiting for core in self.cores)
+        return sum(core.waiting for core in self.cores)
+
+    @property
+    def pinned(self) -> int:
+        """Prompts whose blocks it is keeping for a decode replica."""
+        return sum(len(core.pinned) for core in self.cores)
+
+    @property
+    def expired_leases(self) -> int:
+        return sum(core.pinned.expired for core in self.cores)
+
+    @property
+    def remote_prefills(self) -> int:
+        return sum(core.remote_prefills for core in self.cores)
 
     async def start(self) -> None:
         """Refuses connections for the start-up time, then listens."""
@@ -85,7 +101,15 @@ class SimulatedReplica:
             ssl=self._tls,
             backlog=4096,
         )
-        self.port = self._server.sockets[0].getsockname()[1]
+        address, self.port = self._server.sockets[0].getsockname()[:2]
+        if self.options.kv_events:
+            from loadtests.engine.kv_events import SimulatedEventPublisher  # importing zmq slows a start
+
+            for rank, core in enumerate(self.cores, self.options.first_rank):
+                core.publisher = SimulatedEventPublisher(
+                    self.options, rank, address, core.batcher.block_tokens
+                )
+                core.batcher.cache.changes = []
 
     def close(self) -> None:
         for pending in (*self._timers, self._starting):
@@ -95,7 +119,7 @@ class SimulatedReplica:
             self._server.close()
         self._server = self._starting = None
         for core in self.cores:
-            core.stop()
+            core.close()
         for connection in list(self.connections):
             connection.transport.abort()
 
@@ -118,7 +142,7 @@ class SimulatedReplica:
             case Fault.FREEZE_STREAM | Fault.BROKEN_HTTP | Fault.ENDLESS:
                 for core in self.cores:
                     for generation in list(core.active):
-                        self._apply_to_response(core, generation)
+                        self._apply_to_response(generation)
             case Fault.BLOCK_API:
                 self._after(seconds, self._unblock)
             case Fault.ENGINE_DEATH:
@@ -138,7 +162,9 @@ class SimulatedReplica:
         self.faults.clear()
         self._frozen_metrics.clear()
         for core in self.cores:
-            core.forced_token, core.weights = None, 0
+            core.forced_token, core.weights, core.fails_transfers = None, 0, False
+            if core.publisher:
+                core.publisher.dropping = False
             core.batcher.slowdown = 1 / self.options.speed
             if not self.asleep:
                 core.resume()
@@ -146,6 +172,9 @@ class SimulatedReplica:
 
     def _reset(self) -> None:
         self.cores = [EngineCore(self.options) for _ in range(self.options.engines)]
+        self._balancer = EngineBalancer(self.cores)
+        self.adapters = lora.at_start(self.options)  # name → path, of those loaded now
+        self._serving = replace(self.options, lora_modules=self.adapters)  # requests are read with these
         self.faults: set[Fault] = set()
         self.asleep = False
         self._frozen_metrics: dict[EngineCore, list[metrics.Sample]] = {}
@@ -167,20 +196,24 @@ class SimulatedReplica:
                 core.abort_all()
             case Fault.BLOCK_API:
                 core.muted = True
+            case Fault.FAIL_TRANSFER:
+                core.fails_transfers = True
+            case Fault.DROP_EVENTS if core.publisher:
+                core.publisher.dropping = True
             case Fault.ENGINE_DEATH:
+                core.fails_transfers = True
                 for generation in list(core.active):
-                    core.drop(generation)
-                    generation.fail()
+                    generation.fail(ENGINE_DEAD)
 
-    def _apply_to_response(self, core: EngineCore, generation: Generation) -> None:
+    def _apply_to_response(self, generation: Generation) -> None:
         if Fault.BROKEN_HTTP in self.faults:
-            core.drop(generation)
+            generation.drop()
             generation.connection.write(b"\x00this is not HTTP\r\n\r\n")
         elif Fault.ENDLESS in self.faults:
-            core.drop(generation)
+            generation.drop()
             generation.connection.flood()
         elif Fault.FREEZE_STREAM in self.faults and generation.params.stream:
-            core.drop(generation)
+            generation.drop()
             self.faults.discard(Fault.FREEZE_STREAM)
 
     def _after(self, delay_s: float, action: Callable[[], None]) -> None:
@@ -223,10 +256,12 @@ class SimulatedReplica:
         try:
             if not routes.authorised(request, self.options):
                 connection.respond(401, {"error": "Unauthorized"})
+            elif not routes.exists(request, self.options):
+                connection.respond(404, {"detail": "Not Found"})
             elif request.method == "POST" and request.path in routes.WIRES:
                 self._generate(request, connection)
             elif lookup := LOOKUPS.get((request.method, request.path)):
-                connection.respond(200, lookup(request, self.options))
+                connection.respond(200, lookup(request, self._serving))
             else:
                 self._serve_other_route(request, connection)
         except ApiError as refusal:
@@ -237,9 +272,19 @@ class SimulatedReplica:
     def _generate(self, request: HttpRequest, connection: HttpSession) -> None:
         if Fault.ENGINE_DEATH in self.faults:
             raise ApiError(ENGINE_DEAD, status=500)
-        params = routes.read_generation(request, self.options)
-        wire = routes.WIRES[request.path](params, self.options.model)
-        core, generation = self._core_for(request), Generation(params, wire, connection, self.options)
+        body, named = routes.json_object(request), self._balancer.named_by(request)
+        if source := kv_transfer.asked(body, "do_remote_prefill", self.options):
+            named = named or self._balancer.least_loaded()  # one rank reads the blocks for all its choices
+        try:
+            params = routes.read_generation(request, body, self._serving)
+            model = params.adapter.name if params.adapter else self.options.model
+            generation = Generation(
+                params, routes.WIRES[request.path](params, model), connection, self.options
+            )
+        except ApiError:
+            if source and named:
+                named.release_remote_blocks(source)
+            raise
         if Fault.RUNAWAY in self.faults:
             params.ignore_eos = True
             for choice in generation.choices:
@@ -247,23 +292,15 @@ class SimulatedReplica:
         if params.stream and Fault.BROKEN_HTTP not in self.faults:
             connection.begin_stream()
         self.generations += 1
-        core.add(generation, params.priority)
-        self._count_held(core, generation)
-        self._apply_to_response(core, generation)
+        connection.on_lost = generation.drop
+        for choices in [generation.choices] if named else [[choice] for choice in generation.choices]:
+            (named or self._balancer.least_loaded()).add(generation, choices)
+        held = [core.held for core in self.cores]
+        self.most_held = max(self.most_held, sum(held))
+        self.most_held_by_rank = list(map(max, self.most_held_by_rank, held))
+        self._apply_to_response(generation)
         if POISON.encode() in request.raw:
             self.inject(Fault.ENGINE_DEATH)
-
-    def _core_for(self, request: HttpRequest) -> EngineCore:
-        if rank := request.headers.get("x-data-parallel-rank"):
-            return self.cores[int(rank)]
-        return min(self.cores, key=lambda core: len(core.active))
-
-    def _count_held(self, core: EngineCore, generation: Generation) -> None:
-        self._probes = [(its_core, probe) for its_core, probe in self._probes if probe in its_core.active]
-        if generation.params.priority == PROBE_RANK:
-            self._probes.append((core, generation))
-        held = sum(len(each.active) for each in self.cores) - len(self._probes)
-        self.most_held = max(self.most_held, held)
 
     def _serve_other_route(self, request: HttpRequest, connection: HttpSession) -> None:
         match request.method, request.path:
@@ -272,8 +309,23 @@ class SimulatedReplica:
             case "GET", "/metrics":
                 frozen = self._frozen_metrics
                 by_engine = [frozen.get(core) or [*metrics.samples(core, self.asleep)] for core in self.cores]
-                page = metrics.page(self.options.model, by_engine)
+                page = metrics.page(self.options, by_engine) + metrics.lora_info(self.options, self.cores)
                 connection.respond(200, page, "text/plain; version=0.0.4; charset=utf-8")
+            case "GET", "/kv_event_sources":
+                ranks = enumerate(self.cores, self.options.first_rank)
+                connection.respond(
+                    200, {rank: core.publisher.config for rank, core in ranks if core.publisher}
+                )
+            case "POST", "/reset_prefix_cache":
+                cleared = [core.clear_cache() for core in self.cores]
+                connection.respond(200, {"success": all(cleared)})
+            case "POST", lora.LOAD if self.options.runtime_lora:
+                if self.faults & {Fault.HANG, Fault.SPIN}:  # every rank has to confirm a load
+                    self._unread.append((request, connection))
+                else:
+                    connection.respond(*lora.load(routes.json_object(request), self.adapters, self.options))
+            case "POST", lora.UNLOAD if self.options.runtime_lora:
+                connection.respond(*lora.unload(routes.json_object(request), self.adapters))
             case "GET", "/is_sleeping":
                 connection.respond(200, {"is_sleeping": self.asleep})
             case "POST", "/sleep":
@@ -282,21 +334,43 @@ class SimulatedReplica:
             case "POST", "/wake_up":
                 self._wake()
                 connection.respond(200)
+            case _:
+                self._serve_simulators_route(request, connection)
+
+    def _serve_simulators_route(self, request: HttpRequest, connection: HttpSession) -> None:
+        match request.method, request.path:
             case "POST", "/sim/fault":
                 self._inject_or_heal(routes.json_object(request), connection)
             case "POST", "/sim/status":
                 connection.respond(200, self._status(routes.json_object(request).get("marker", "")))
-                self.most_held = 0
+                self.most_held, self.most_held_by_rank = 0, [0] * len(self.cores)
+            case "POST", kv_transfer.READ_PATH:
+                self._send_blocks(routes.json_object(request), connection)
             case _:
                 connection.respond(404, {"detail": "Not Found"})
 
-    def _status(self, marker: str) -> dict[str, int]:
+    def _send_blocks(self, wanted: Json, connection: HttpSession) -> None:
+        """A hung rank's blocks can still be read, since the transfer does not involve its scheduler."""
+        core = {core.pinned.engine_id: core for core in self.cores}.get(wanted["remote_engine_id"])
+        if core is None or core.fails_transfers:
+            raise ApiError("The transfer failed.", status=500)
+        request_id = str(wanted["remote_request_id"])
+        asyncio.get_running_loop().call_later(
+            float(wanted["transfer_s"]),
+            lambda: connection.respond(200, {"digest": core.pinned.release(request_id)}),
+        )
+
+    def _status(self, marker: str) -> Json:
         """Its load, and how many recent requests held the marker."""
         wanted = marker.encode()
         return {
             "running": self.running,
             "waiting": self.waiting,
             "most_held": self.most_held,
+            "most_held_by_rank": self.most_held_by_rank,
+            "pinned": self.pinned,
+            "expired_leases": self.expired_leases,
+            "remote_prefills": self.remote_prefills,
             "marked": sum(wanted in seen.raw for seen in self.received if seen.path in routes.WIRES),
         }
 
@@ -305,7 +379,7 @@ class SimulatedReplica:
         for core in self.cores:
             core.abort_all()
             core.stop()
-            core.batcher.cache.keep_at_most(0)
+            core.clear_cache()
 
     def _wake(self) -> None:
         self.asleep = False

@@ -16,14 +16,21 @@ from loadtests.engine.wire.messages import MessagesWire
 from loadtests.engine.wire.openai import ChatWire, CompletionWire
 from loadtests.engine.wire.responses import ResponsesWire
 
+EMBEDDINGS = "/v1/embeddings"
 WIRES: dict[str, type[Wire]] = {
     params.CHAT: ChatWire,
     params.COMPLETIONS: CompletionWire,
     params.MESSAGES: MessagesWire,
     params.RESPONSES: ResponsesWire,
     params.GENERATE: GenerateWire,
-    "/v1/embeddings": EmbeddingsWire,
+    EMBEDDINGS: EmbeddingsWire,
 }
+
+
+def exists(request: HttpRequest, options: Options) -> bool:
+    """A pooling model lacks the routes that generate, and those below them."""
+    generates = request.path != EMBEDDINGS and request.path.startswith(tuple(WIRES))
+    return not (options.pooling and generates)
 
 
 def authorised(request: HttpRequest, options: Options) -> bool:
@@ -38,8 +45,7 @@ def json_object(request: HttpRequest) -> Json:
         raise ApiError(f"1 validation error: JSON decode error: {error}") from error
 
 
-def read_generation(request: HttpRequest, options: Options) -> Params:
-    body = json_object(request)
+def read_generation(request: HttpRequest, body: Json, options: Options) -> Params:
     if WIRES[request.path] is EmbeddingsWire:  # to the engine, a prefill
         prefill = {"prompt": body.get("input"), "max_tokens": 1, "stream": False}
         wanted = params.read_params(params.COMPLETIONS, body | prefill, options)

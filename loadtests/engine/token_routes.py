@@ -38,6 +38,7 @@ def render(path: str, body: Json, options: Options) -> Json | list[Json]:
             "reasoning_ended": False if params.thinks else None,
             "stream": params.stream,
             "priority": params.priority,
+            "kv_transfer_params": body.get("kv_transfer_params"),
         }
         for prompt in params.prompts
     ]
@@ -52,6 +53,7 @@ def read_generate(body: Json, options: Options) -> Params:
     params = read_params(COMPLETIONS, {**sampling, **fields, "prompt": body["token_ids"]}, options)
     return replace(
         params,
+        body=params.body | {"kv_transfer_params": body.get("kv_transfer_params")},
         max_tokens=None if told.get("unlimited") else params.max_tokens,
         thinks=bool(told.get("thinks")),
         tools=told.get("tools") or [],
@@ -85,7 +87,10 @@ def derender(path: str, body: Json, options: Options) -> Json:
         "prev_tokens": [] if parses else [str(token) for token in ids[-4:]],
         "logprob_text_offset": state.get("logprob_text_offset", 0) + len(new.text),
     }
-    return {"chunk": {"model": options.model, "choices": [choice]}, "stream_state": state}
+    return {
+        "chunk": {"model": body.get("model") or options.model, "choices": [choice]},
+        "stream_state": state,
+    }
 
 
 def _check_enabled(options: Options) -> None:

@@ -39,6 +39,7 @@ class Wire(ABC):
         self.prompt_tokens = sum(map(len, params.prompts))
         self.cached_tokens = self.output_tokens = 0  # the engine keeps these up to date
         self.metrics: Json | None = None  # of a whole answer, with `--enable-per-request-metrics`
+        self.kv_transfer_params: Json | None = None  # of a prefill for another replica
 
     @abstractmethod
     def opening(self) -> bytes: ...
@@ -50,8 +51,8 @@ class Wire(ABC):
     def closing(self) -> bytes: ...
 
     @abstractmethod
-    def failure(self) -> bytes | None:
-        """What follows the engine's death, or None where the connection is just cut."""
+    def failure(self, message: str) -> bytes | None:
+        """What follows an error in the engine, or None where the connection is just cut."""
 
     @abstractmethod
     def whole(self, answers: list[WholeChoice]) -> Json:

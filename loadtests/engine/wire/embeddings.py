@@ -3,6 +3,7 @@
 import base64
 import random
 from array import array
+from zlib import crc32
 
 from loadtests.engine.answers import TokenDelta, WholeChoice
 from loadtests.engine.fake_model import fingerprint
@@ -24,7 +25,7 @@ class EmbeddingsWire(Wire):
     def closing(self) -> bytes:
         return b""
 
-    def failure(self) -> None:
+    def failure(self, message: str) -> None:
         return None
 
     def whole(self, answers: list[WholeChoice]) -> Json:
@@ -43,7 +44,8 @@ class EmbeddingsWire(Wire):
         }
 
     def _vector(self, prompt: list[int]) -> list[float] | str:
-        rng = random.Random(fingerprint(prompt))
+        adapter = self.params.adapter
+        rng = random.Random(fingerprint(prompt, crc32(adapter.path.encode()) if adapter else 0))
         vector = array("f", (rng.gauss(0, _DIMENSIONS**-0.5) for _ in range(_DIMENSIONS)))
         if self.params.body.get("encoding_format") == "base64":
             return base64.b64encode(vector).decode()

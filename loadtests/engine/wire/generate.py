@@ -4,7 +4,7 @@ from msgspec.json import encode
 
 from loadtests.engine.answers import TokenDelta, WholeChoice
 from loadtests.engine.prompts import Json
-from loadtests.engine.wire.base import ENGINE_DEAD, Wire, error_body
+from loadtests.engine.wire.base import Wire, error_body
 from loadtests.engine.wire.openai import DONE
 
 
@@ -20,11 +20,12 @@ class GenerateWire(Wire):
     def closing(self) -> bytes:
         return DONE
 
-    def failure(self) -> bytes:
-        return b"data: %b\n\n%b" % (encode(error_body(500, ENGINE_DEAD)), DONE)
+    def failure(self, message: str) -> bytes:
+        return b"data: %b\n\n%b" % (encode(error_body(500, message)), DONE)
 
     def whole(self, answers: list[WholeChoice]) -> Json:
-        return self._response([self._choice(index, answer.deltas) for index, answer in enumerate(answers)])
+        choices = [self._choice(index, answer.deltas) for index, answer in enumerate(answers)]
+        return self._response(choices) | {"kv_transfer_params": self.kv_transfer_params}
 
     def _response(self, choices: list[Json]) -> Json:
         return {"request_id": self.id, "usage": None, "output_mode": "tokens", "choices": choices}

@@ -5,7 +5,7 @@ import json
 from loadtests.engine.answers import TokenDelta, WholeChoice
 from loadtests.engine.params import Params
 from loadtests.engine.prompts import Json
-from loadtests.engine.wire.base import ENGINE_DEAD, Wire, error_body, named_event, new_id
+from loadtests.engine.wire.base import Wire, error_body, named_event, new_id
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -47,8 +47,8 @@ class MessagesWire(Wire):
         ending = named_event({"type": "message_delta", "delta": self._ending, "usage": self._usage()})
         return self._stop() + ending + named_event({"type": "message_stop"})
 
-    def failure(self) -> bytes:
-        return named_event({"type": "error", "error": {"type": "internal_error", "message": ENGINE_DEAD}})
+    def failure(self, message: str) -> bytes:
+        return named_event({"type": "error", "error": {"type": "internal_error", "message": message}})
 
     def whole(self, answers: list[WholeChoice]) -> Json:
         answer, content = answers[0], list[Json]()

@@ -9,7 +9,7 @@ from loadtests.engine import tokens
 from loadtests.engine.answers import TokenDelta, WholeChoice
 from loadtests.engine.params import Params
 from loadtests.engine.prompts import Json
-from loadtests.engine.wire.base import ENGINE_DEAD, FINGERPRINT, Wire, error_body, new_id
+from loadtests.engine.wire.base import FINGERPRINT, Wire, error_body, new_id
 
 DONE = b"data: [DONE]\n\n"
 
@@ -24,8 +24,8 @@ class _Chunks(Wire):
         self._usage_always = self._usage_last and bool(stream_options.get("continuous_usage_stats"))
         self._head = b"data: %b," % encode(self._named(self.chunk_object))[:-1]
 
-    def failure(self) -> bytes:
-        return f"data: {json.dumps(error_body(500, ENGINE_DEAD))}\n\n".encode() + DONE
+    def failure(self, message: str) -> bytes:
+        return f"data: {json.dumps(error_body(500, message))}\n\n".encode() + DONE
 
     def _named(self, kind: str) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model}
@@ -66,7 +66,8 @@ class _Chunks(Wire):
             "system_fingerprint": FINGERPRINT,
             "usage": self._counts() | {"prompt_tokens_details": details, "completion_tokens_details": None},
             **rest,
-            **dict.fromkeys(["kv_transfer_params", "ec_transfer_params"]),
+            "kv_transfer_params": self.kv_transfer_params,
+            "ec_transfer_params": None,
             "metrics": self.metrics,
         }
 

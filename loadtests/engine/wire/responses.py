@@ -40,7 +40,7 @@ class ResponsesWire(Wire):
     def closing(self) -> bytes:
         return self._close() + self._event("completed", response=self._response())
 
-    def failure(self) -> None:
+    def failure(self, message: str) -> None:
         return None
 
     def whole(self, answers: list[WholeChoice]) -> Json:
@@ -131,9 +131,8 @@ class ResponsesWire(Wire):
             "user": body.get("user"),
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
-            **dict.fromkeys(
-                ["kv_transfer_params", "ec_transfer_params", "input_messages", "output_messages"]
-            ),
+            "kv_transfer_params": self.kv_transfer_params,
+            **dict.fromkeys(["ec_transfer_params", "input_messages", "output_messages"]),
         }
 
     def _usage(self) -> Json:

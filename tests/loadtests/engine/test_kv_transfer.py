@@ -1,0 +1,112 @@
+import asyncio
+
+import pytest
+
+from loadtests.engine import Fault, expected_answer
+from tests.fleet.waiting import until
+from tests.loadtests.engine.serving import CHAT, WORDY, cached_in, text_in
+
+FOR_DECODE = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+RIGHT = expected_answer(WORDY)
+LORA = {"max_loras": 1, "lora_modules": {"sql": "/sql"}}
+
+
+async def prefilled(serve, **options):
+    """A prefill replica that holds a prompt, and the request for the decode replica."""
+    replica, http = await serve(kv_connector=True, **options)
+    handed = (await http.post(CHAT, json=WORDY | FOR_DECODE)).json()["kv_transfer_params"]
+    return replica, WORDY | {"kv_transfer_params": handed}
+
+
+async def test_the_decode_replica_reads_the_prompt_and_frees_the_prefill_replicas_blocks(serve):
+    prefill, body = await prefilled(serve, engines=2)
+    assert (prefill.pinned, prefill.cores[0].batcher.kv_used_tokens) == (1, len(RIGHT.prompt_token_ids))
+    _, http = await serve(kv_connector=True)
+    answer = await http.post(CHAT, json=body)
+    assert (text_in(answer), cached_in(answer)) == (RIGHT.text, len(RIGHT.prompt_token_ids) - 1)
+    assert (prefill.pinned, prefill.cores[0].batcher.kv_used_tokens) == (0, 0)
+    assert (await http.post("/sim/status", json={})).json()["remote_prefills"] == 1
+
+
+async def test_the_token_routes_hand_over_too(serve):
+    (prefill, to_prefill), (_, to_decode) = await serve(kv_connector=True), await serve(kv_connector=True)
+    path, ids = "/inference/v1/generate", {"token_ids": RIGHT.prompt_token_ids}
+    first = await to_prefill.post(path, json=ids | FOR_DECODE | {"sampling_params": {"max_tokens": 1}})
+    rest = {"sampling_params": {"max_tokens": 8}, "kv_transfer_params": first.json()["kv_transfer_params"]}
+    assert prefill.pinned == 1
+    assert (await to_decode.post(path, json=ids | rest)).json()["choices"][0]["token_ids"] == RIGHT.token_ids
+    assert prefill.pinned == 0
+
+
+async def test_without_a_connector_the_parameters_are_ignored(serve):
+    replica, http = await serve()
+    assert (await http.post(CHAT, json=WORDY | FOR_DECODE)).json()["kv_transfer_params"] is None
+    assert replica.pinned == 0
+
+
+@pytest.mark.parametrize("mistake", ["expired", "read before", "other prompt", "other adapter"])
+async def test_blocks_that_are_not_the_requests_own_give_a_wrong_answer_and_no_error(serve, mistake):
+    prefill, body = await prefilled(serve, kv_lease_s=0.01 if mistake == "expired" else 30)
+    decode, http = await serve(kv_connector=True, **LORA)
+    if mistake == "expired":
+        await until(lambda: prefill.expired_leases and not prefill.pinned)
+    elif mistake == "read before":
+        await http.post(CHAT, json=body)
+    else:
+        body |= {"model": "sql"} if mistake == "other adapter" else {"messages": WORDY["messages"] * 2}
+    assert text_in(await http.post(CHAT, json=body)) != expected_answer(body, options=decode.options).text
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+@pytest.mark.parametrize("cause", ["sender", "receiver", "killed", "restarted", "no address"])
+async def test_a_failed_transfer_follows_the_policy(serve, policy, cause):
+    prefill, body = await prefilled(serve)
+    decode, http = await serve(kv_connector=True, kv_load_failure_policy=policy)
+    if cause in ("sender", "receiver"):
+        (prefill if cause == "sender" else decode).inject(Fault.FAIL_TRANSFER)
+    elif cause == "no address":
+        del body["kv_transfer_params"]["remote_host"]
+    else:
+        prefill.inject(Fault.KILL)
+    if cause == "restarted":
+        prefill.heal()
+        await until(lambda: prefill.listening)
+    whole, streamed = await http.post(CHAT, json=body), await http.post(CHAT, json=body | {"stream": True})
+    if policy == "fail":
+        assert (whole.status_code, streamed.status_code) == (500, 200)
+        assert streamed.text.startswith('data: {"error": {"message": "Internal server error"')
+    else:
+        assert (text_in(whole), cached_in(whole)) == (RIGHT.text, 0)
+    assert (decode.remote_prefills, decode.waiting) == (0, 0)
+    assert prefill.pinned == (cause not in ("killed", "restarted"))  # until the lease ends
+
+
+async def test_a_refusal_by_the_decode_replica_frees_the_blocks(serve):
+    prefill, body = await prefilled(serve, kv_lease_s=3600)
+    _, http = await serve(kv_connector=True)
+    assert (await http.post(CHAT, json=body | {"max_tokens": 10**9})).status_code == 400
+    await until(lambda: not prefill.pinned)
+
+
+async def test_a_hung_decode_replica_frees_the_blocks_of_an_abandoned_request_only_when_it_runs_again(serve):
+    prefill, body = await prefilled(serve, kv_lease_s=3600)
+    decode, http = await serve(kv_connector=True)
+    decode.inject(Fault.HANG)
+    request = asyncio.create_task(http.post(CHAT, json=body))
+    await until(lambda: decode.waiting)
+    request.cancel()
+    await until(lambda: not decode.waiting)
+    assert prefill.pinned == 1
+    decode.heal()
+    await until(lambda: not prefill.pinned)
+    assert decode.cores[0].batcher.prompt_tokens == 0
+
+
+async def test_a_prefill_that_is_abandoned_pins_nothing(serve):
+    replica, http = await serve(kv_connector=True)
+    replica.inject(Fault.HANG)
+    request = asyncio.create_task(http.post(CHAT, json=WORDY | FOR_DECODE))
+    await until(lambda: replica.running)
+    request.cancel()
+    await until(lambda: not replica.running)
+    assert (replica.pinned, replica.cores[0].batcher.kv_used_tokens) == (0, 0)
