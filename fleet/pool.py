@@ -25,6 +25,7 @@ class Pool:
     endpoint: Endpoint
     journal: Journal
     max_num_seqs: int = 256
+    max_loras: int = 1  # for a replica that does not tell its own
     replicas: dict[str, Replica] = field(default_factory=dict)
     demand: Demand = field(default_factory=Demand)
     demand_elsewhere: Demand = field(default_factory=Demand)  # the other gateways' sum

@@ -6,6 +6,7 @@ Every time here is on the monotonic clock, or on a simulation's.
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from fleet.adapters import ReplicaAdapters
 from fleet.flags import HEALTH_FLAGS, AfterDrain, Flag, FlagDetail
 from fleet.traits import Pace, Traits
 
@@ -88,6 +89,9 @@ class Replica:
 
     # The owner is the gateway's `OutlierDetector`.
     failures: int = 0  # lately
+
+    # The owner is `gateway.adapters`.
+    adapters: ReplicaAdapters = field(default_factory=ReplicaAdapters)
 
     # Other gateways' requests on it. The owner is `tidegate.peers`.
     inflight_elsewhere: int = 0

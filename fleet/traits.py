@@ -17,6 +17,7 @@ class Traits:
     has_token_routes: bool = False  # render, generate and derender, which `--enable-scale-out` adds
     accepts_priority: bool = True
     refused_fields: tuple[str, ...] = ()  # of those that the gateway adds to a streamed request
+    max_loras: int | None = None
     dp_ranks: int = 1
     takes_dp_rank: bool = False  # it has several, and runs a request on the one that a header names
 

@@ -12,13 +12,15 @@ from gateway.tenants import Tenant
 class ModelCatalog:
     def __init__(self, models: dict[str, Model]) -> None:
         self._models = models
-        self._aliases: dict[str, str] = {}  # the name of each one's model
+        self._aliases: dict[str, str] = {}  # and configured adapters, with the name of each one's model
         self._started_at = int(time.time())
 
     def index_aliases(self) -> None:
         """Call when the models or their settings have changed."""
         self._aliases = {
-            alias: name for name, model in self._models.items() for alias in model.settings.aliases
+            alias: name
+            for name, model in self._models.items()
+            for alias in (*model.settings.aliases, *model.settings.adapters)
         }
 
     def find(self, name: str | None, tenant: Tenant) -> Model:
@@ -27,22 +29,41 @@ class ModelCatalog:
             if len(allowed) != 1:
                 raise GatewayError(400, "missing_model", "Name a `model`. GET /v1/models lists them.")
             return allowed[0]
-        model = self._models.get(name) or self._models.get(self._aliases.get(name, ""))
+        model = self.owner_of(name)
         if model is None:
-            known = ", ".join(model.name for model in self._allowed(tenant)[:20])
+            known = ", ".join(list(self._names_for(tenant))[:20])
             raise GatewayError(
                 404, "model_not_found", f"The model {name[:200]!r} does not exist. The models are: {known}."
             )
-        tenant.require_model(model.name)
+        tenant.require_model(name if name in model.adapters.names else model.name)
         return model
+
+    def owner_of(self, name: str) -> Model | None:
+        """The config's names come before those of adapters that were discovered."""
+        model = self._models.get(name) or self._models.get(self._aliases.get(name, ""))
+        if model is not None:
+            return model
+        for model in self._models.values():
+            if name in model.adapters.names:
+                return model
+        return None
 
     async def describe(self, exchange: Exchange, tenant: Tenant, name: str) -> None:
         """One model, or with no name all that the tenant may use."""
         if name:
             reply_json(exchange, self._card(name, self.find(name, tenant)))
         else:
-            cards = [self._card(name, model) for model in self._allowed(tenant) for name in model.names]
+            cards = [self._card(name, model) for name, model in self._names_for(tenant).items()]
             reply_json(exchange, {"object": "list", "data": cards})
+
+    def _names_for(self, tenant: Tenant) -> dict[str, Model]:
+        return {
+            name: model
+            for model in self._models.values()
+            for name in model.names
+            if tenant.may_use(name if name in model.adapters.names else model.name)
+            and self.owner_of(name) is model
+        }
 
     def _allowed(self, tenant: Tenant) -> list[Model]:
         return [model for name, model in self._models.items() if tenant.may_use(name)]
@@ -51,6 +72,8 @@ class ModelCatalog:
         traits = [replica.traits for replica in model.pool.replicas.values()]
         roots = [each.model_root for each in traits if each.model_root]
         parents = [each.model_parent for each in traits if each.model_parent]
+        if name in model.adapters.names:
+            roots, parents = [name], [model.name]
         return {
             "id": name,
             "object": "model",

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Final
 from urllib.parse import unquote
 
+from gateway.adapters.discovery import AdapterDiscovery
 from gateway.apis.large_bodies import LargeBodyParser
 from gateway.apis.request import LARGE_BYTES, Request, parse
 from gateway.apis.routes import INVOCATIONS, ROUTES, Route, invoked_route
@@ -44,6 +45,7 @@ class Gateway:
     ) -> None:
         self.models: dict[str, Model] = {}
         self.catalog = ModelCatalog(self.models)
+        self.adapter_discovery = AdapterDiscovery(self.models)
         self.tenants = Tenants(tenants)
         self.listener = Listener(self._route, limits, workers)
         self.observers: list[RequestObserver] = []
@@ -54,8 +56,8 @@ class Gateway:
         self.responses = ResponsesApi(self.listener, self.others, self.streams, self.parser, self._proxy)
         self.resources = ResourceRoutes(self.tenants)
         for method in ("GET", "HEAD"):
-            self.resources.add(method, "/v1/models", self.catalog.describe)
-            self.resources.add(method, "/v1/models/(.+)", self.catalog.describe)
+            self.resources.add(method, "/v1/models", self._describe)
+            self.resources.add(method, "/v1/models/(.+)", self._describe)
         self.resources.add("GET", "/v1/streams/(.+)", self.streams.resume)
         self.responses.add_routes(self.resources)
         self._retired: list[Model] = []
@@ -114,7 +116,7 @@ class Gateway:
             state.translation = RequestTranslation(request, model.dialects, self.parser, self.listener)
             state.relay.recorder = recorder
         # A line of a batch never falls back, since the output file would not say which model answered.
-        if model.has_fallback and not exchange.deferred:
+        if model.has_fallback and not exchange.deferred and state.reservation.adapter is None:
             state.fallbacks = FallbackChain(model, self.models, request, tenant)
         return ProxyRequest(state)
 
@@ -158,12 +160,15 @@ class Gateway:
                 request = await self.parser.parse(route, exchange.body, self.listener.limits.parse_time_s)
             if len(request.body) != len(exchange.body):
                 self.listener.memory.replace_body(exchange, request.body)
+            if request.model and self.catalog.owner_of(request.model) is None:
+                await self.adapter_discovery.refresh()
             if generation != self.tenants.generation:  # the keys changed while its body was arriving
                 tenant = self.tenants.authenticate(exchange.headers)
             model = self.catalog.find(request.model, tenant)
             if route is INVOCATIONS and not any(r.traits.pools for r in model.pool.replicas.values()):
                 route = invoked_route(request.fields)
                 request = await self.parser.parse(route, request.body, self.listener.limits.parse_time_s)
+                model = self.catalog.find(request.model, tenant)
 
             if request.stream and asks_to_be_resumable(exchange):
                 answer = functools.partial(self._answer, request, tenant, model)
@@ -189,6 +194,11 @@ class Gateway:
         """It finds the model anew, since the config may have changed while the request was prepared."""
         model = self.catalog.find(request.model, tenant)
         await self.proxy_request(exchange, request, tenant, model, recorder).run(self.observers)
+
+    async def _describe(self, exchange: Exchange, tenant: Tenant, name: str) -> None:
+        if name and self.catalog.owner_of(name) is None:
+            await self.adapter_discovery.refresh()
+        await self.catalog.describe(exchange, tenant, name)
 
     async def _health(self, path: str, exchange: Exchange) -> None:
         if path != "/healthz":

@@ -10,6 +10,8 @@ from fleet.answer_record import AnswerRecord
 from fleet.pool import Pool
 from fleet.replica import Replica, State
 from fleet.state_store import StateStore
+from gateway.adapters.client import AdapterClient
+from gateway.adapters.registry import AdapterRegistry
 from gateway.admission.controller import AdmissionController
 from gateway.apis.dialects import Dialects
 from gateway.apis.end_tokens import EndTokens
@@ -55,6 +57,9 @@ class Model:
         self.admission = AdmissionController(pool, profile.cost_model(pool.slots()))
         self.provider: HostedProvider | None = None
         self.requests: dict[Reservation, ActiveRequest] = {}
+        self.adapters = AdapterRegistry(pool, self._index_names)
+        self.adapter_client = AdapterClient(pool, self.adapters, self.upstream)
+        self.names: dict[str, ModelRenamer] = {}  # all that clients may send
         self.estimator = TokenEstimator()
         self.stats = ModelStats()
         self.outliers = OutlierDetector(pool, self.admission.router)
@@ -77,7 +82,7 @@ class Model:
 
     def configure(self, settings: ServingSettings, profile: Profile) -> None:
         self.settings, self.continuable = settings, settings.continuation.enabled
-        self.names = {name: ModelRenamer(name) for name in (self.name, *settings.aliases)}
+        self.adapters.configure(settings.adapters, (self.name, *settings.aliases))
         self.has_fallback = bool(settings.fallback)
         self.pricing = ModelCosts(self.name, profile, settings.cost, self.pool.slots(), self._store)
         self.pool.on_time = settings.on_time_target()
@@ -187,6 +192,10 @@ class Model:
         for upstream in self._all_upstreams():
             upstream.close()
         self._upstreams.clear()
+
+    def _index_names(self) -> None:
+        names = (self.name, *self.settings.aliases, *self.adapters.names)
+        self.names = {name: self.names.get(name) or ModelRenamer(name) for name in names}
 
     def _all_upstreams(self) -> list[Upstream]:
         return [*self._upstreams.values(), *([self.provider.upstream] if self.provider else [])]

@@ -20,6 +20,7 @@ Name = Annotated[
     Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=256),
     BeforeValidator(lambda name: str(name) if type(name) in (int, float) else name),
 ]
+MAX_ADAPTERS = 10_000
 MAX_FALLBACKS = 8
 
 
@@ -81,7 +82,7 @@ class TenantSettings(Settings):
     keys: list[Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]] = Field(min_length=1)
     """Hashes of the tenant's API keys, as `tidegate key` prints them."""
     models: list[str] | None = None
-    """The models that it may use. By default, all."""
+    """The models and adapters that it may use. By default, all."""
     priority: PriorityClass = "standard"
     """The highest class that it may use. A request for a higher one runs in this one."""
     weight: float = Field(default=1.0, gt=0, allow_inf_nan=False)
@@ -221,9 +222,16 @@ class CostSettings(Settings):
         return self
 
 
+AdapterPath = Annotated[
+    str, Field(pattern=r"[^/]", max_length=4096), AfterValidator(lambda path: path.rstrip("/"))
+]
+
+
 class ServingSettings(AccessSettings):
     aliases: list[Name] = Field(default_factory=list, max_length=256)
     """More names that clients may send for this model. They share its slots, queue and tenants' rights."""
+    adapters: dict[Name, AdapterPath | None] = Field(default_factory=dict, max_length=MAX_ADAPTERS)
+    """LoRA adapters: the name that clients send, and where replicas load it from. `null` if they have it."""
     fallback: list[Name] = Field(default_factory=list, max_length=MAX_FALLBACKS)
     """Other models of this file to try in order, when it has no replica, no room or too short a context."""
     queue: QueueSettings = QueueSettings()

@@ -1,7 +1,6 @@
-"""Calls to one replica that a coroutine awaits, on behalf of an answer that is being continued there.
+"""Calls to one replica that a coroutine awaits, such as those that continue an answer there.
 
-They use the replica's pooled connections. They have no time limit, since the attempt that makes them is
-watched like any other, and cancels them when it stops.
+They use the replica's pooled connections. They have no time limit: whoever makes one watches and cancels it.
 """
 
 import asyncio
@@ -14,11 +13,13 @@ import msgspec
 
 from fleet.traits import Traits
 from gateway.apis.request import Edits
+from gateway.errors import JSON_TYPE
 from gateway.http.sse import EventTooLarge, SseFramer, payload
 from gateway.http.upstream import Body, Break, Upstream
 from gateway.settings import LimitSettings
 
 _MOST_UNREAD_EVENTS = 1024
+_LIMITS = LimitSettings()
 
 
 class CallBroke(Exception):
@@ -52,7 +53,7 @@ class SideCalls:
         return body if isinstance(body, bytes) else b"".join(body)
 
     def stream(self, path: bytes, body: bytes) -> "EventStream":
-        return EventStream(self, path, body)
+        return EventStream(self.upstream, path + self.query, self.headers, body, self.limits)
 
     async def post(self, path: bytes, body: bytes) -> Any:
         with self.stream(path, body) as call:
@@ -63,18 +64,30 @@ class SideCalls:
         return await self.post(path, msgspec.json.encode({"model": self.model, **fields}))
 
 
+async def fetch(
+    upstream: Upstream, target: bytes, body: Body | None = None, headers: bytes = JSON_TYPE
+) -> bytes:
+    """The body of a whole 200 response. Raises ErrorResponse or CallBroke."""
+    with EventStream(upstream, target, headers, body, _LIMITS) as call:
+        await call.next()
+        return bytes(call.body)
+
+
 class EventStream:
     """One call. Leaving its `with` block closes the connection, unless the response has ended."""
 
-    def __init__(self, calls: SideCalls, path: bytes, body: bytes) -> None:
+    def __init__(
+        self, upstream: Upstream, target: bytes, headers: bytes, body: Body | None, limits: LimitSettings
+    ) -> None:
+        """With no body, it is a GET."""
         self.ready: deque[dict[str, Any]] = deque()  # events that have come
         self.body = bytearray()  # of a response that is not a stream
-        self._limits, self._path, self._status = calls.limits, path, 0
+        self._limits, self._path, self._status = limits, target.partition(b"?")[0], 0
         self._framer: SseFramer | None = None
         self._failure: Exception | None = None
         self._ended = False
         self._changed = asyncio.Event()
-        self._request = (calls.upstream, path + calls.query, calls.headers, body)
+        self._request = (upstream, target, headers, body)
         self._send(fresh=False)
 
     def __enter__(self) -> Self:
@@ -130,7 +143,9 @@ class EventStream:
 
     def _send(self, fresh: bool) -> None:
         upstream, target, headers, body = self._request
-        self._connection = upstream.post(target, headers, body, self, fresh)
+        self._connection = upstream.post(
+            target, headers, body or b"", self, fresh, b"GET" if body is None else b"POST"
+        )
 
     def _end(self, failure: Exception | None) -> None:
         self._ended, self._failure = True, failure

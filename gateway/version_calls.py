@@ -6,17 +6,15 @@ from typing import Any
 
 import msgspec
 
+from gateway.errors import JSON_TYPE
 from gateway.model import Model
 from gateway.proxy.outgoing import rank_header
 from gateway.routing.reservation import BATCH, STANDARD, ReplicaLoad, Reservation
-from gateway.settings import LimitSettings
-from gateway.side_calls import CallBroke, ErrorResponse, SideCalls
+from gateway.side_calls import CallBroke, ErrorResponse, fetch
 
 _SLOT_WITHIN_S = 30.0
 _ANSWER_WITHIN_S = 300.0
 _BYTES_A_TOKEN = 4
-_LIMITS = LimitSettings()
-_JSON = b"content-type: application/json\r\n"
 
 
 async def call_version(
@@ -51,22 +49,12 @@ async def _post(
     replica, endpoint = load.replica, model.pool.endpoint
     priority = {"priority": endpoint.priority(rank)} if replica.traits.accepts_priority else {}
     body = msgspec.json.encode({"model": endpoint.served_name, **fields, **priority})
-    calls = SideCalls(
-        model.upstream(replica),
-        replica.traits,
-        endpoint.served_name,
-        b"",
-        _JSON + rank_header(load),
-        lambda _: body,
-        _LIMITS,
-    )
     try:
         async with asyncio.timeout(_ANSWER_WITHIN_S):
-            with calls.stream(path.encode(), body) as call:
-                await call.next()
+            answer = await fetch(model.upstream(replica), path.encode(), body, JSON_TYPE + rank_header(load))
     except ErrorResponse as error:
         return error.status, error.body
     except (CallBroke, TimeoutError):
         return 0, b""
     replica.saw_life(time.monotonic(), load.picked_rank)
-    return 200, bytes(call.body)
+    return 200, answer

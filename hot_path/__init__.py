@@ -32,7 +32,7 @@ _HOT = {
         "accounting attempt degenerate hidden_aborts outgoing outliers poison relay request result "
         "retry_policy stalls state targets watchdog"
     ),
-    "gateway.routing": "affinity filters reservation router scorers",
+    "gateway.routing": "adapters affinity filters reservation router scorers",
 }
 MODULES = [f"{package}.{name}" for package, names in _HOT.items() for name in names.split()]
 GROUP = "hot_path.library"  # mypyc puts the code of them all in one library, which it names after this

@@ -48,6 +48,13 @@ def read_kv_tokens(page: bytes) -> int | None:
     return int(room) if 1 <= room < math.inf else None
 
 
+def read_max_loras(page: bytes) -> int | None:
+    """The adapters that one step can use. vLLM tells once it has run a request."""
+    for labels, _ in samples_of(b"\n" + page, b"vllm:lora_requests_info"):
+        return int(_number(labels.get(b"max_lora", b"")) or 0) or None
+    return None
+
+
 def read_by_rank(page: bytes, names: Iterable[bytes]) -> dict[int, dict[bytes, float]]:
     """Each metric's sum, by the number with which a request names a data-parallel rank.
 

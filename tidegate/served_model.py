@@ -58,7 +58,11 @@ class ServedModel:
     def __init__(self, name: str, settings: ModelSettings, shared: SharedServices) -> None:
         self.name, self.settings, self._shared = name, settings, shared
         self.pool = Pool(
-            name, settings.endpoint(name, settings.engine), shared.journal, settings.engine_max_num_seqs
+            name,
+            settings.endpoint(name, settings.engine),
+            shared.journal,
+            settings.engine_max_num_seqs,
+            settings.engine_max_loras,
         )
         self.orders = StandingOrders(self.pool, shared.store)
         workload = settings.replicas.kubernetes if settings.replicas else None
@@ -109,7 +113,7 @@ class ServedModel:
         """Takes new settings, with the same kind of replicas."""
         self.settings = settings
         self.pool.endpoint = settings.endpoint(self.name, settings.engine)
-        self.pool.max_num_seqs = settings.engine_max_num_seqs
+        self.pool.max_num_seqs, self.pool.max_loras = settings.engine_max_num_seqs, settings.engine_max_loras
         self.rollouts.configure(settings.rollout, _listed_version(settings))
         self.rollouts.review()  # before the replicas change, so that it knows which version served first
         if self.provider is not None and self.liveness is not None and settings.replicas is not None:

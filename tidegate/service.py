@@ -129,6 +129,7 @@ class Service:
         if self.peers:
             self.keep_running(self.peers.run())
         self.keep_running(self.gateway.run())
+        self.keep_running(self.gateway.adapter_discovery.run())
 
     async def start(self) -> None:
         """Starts the loops that act and record. Open the listener after it."""
@@ -289,6 +290,13 @@ class Service:
         for name in config.models.keys() & self.models.keys():
             if _platform(config.models[name]) != _platform(self.models[name].settings):
                 raise ConfigError(f"models.{name}.replicas can move to another platform only with a restart")
+            before = self.models[name].settings.adapters
+            for adapter, path in config.models[name].adapters.items():
+                if path and before.get(adapter) not in (None, path):
+                    raise ConfigError(
+                        f"models.{name}.adapters.{adapter} has a new path, and replicas keep the weights "
+                        "that they have loaded: give the new ones a new name"
+                    )
         if returning := config.models.keys() & self._retiring.keys():
             raise ConfigError(
                 f"models.{min(returning)} is still finishing its last answers: reload again later"

@@ -20,7 +20,7 @@ _IDLE_S: Final = 4.0  # vLLM closes an idle connection after 5 s
 _HEAD_BYTES: Final = 256 * 1024
 _COPY_LIMIT_BYTES: Final = 64 * 1024
 _SLICE_BYTES: Final = 256 * 1024
-_REQUEST_HEAD: Final = b"POST %s%s HTTP/1.1\r\n%s%scontent-length: %d\r\n\r\n"
+_REQUEST_HEAD: Final = b"%s %s%s HTTP/1.1\r\n%s%scontent-length: %d\r\n\r\n"
 
 Body = bytes | list[bytes | memoryview]
 """A large body may be given in pieces, which are then never copied."""
@@ -58,13 +58,19 @@ class Upstream:
         self.proxy: ForwardProxy | None = None
 
     def post(
-        self, target: bytes, headers: bytes, body: Body, receiver: Receiver, fresh: bool
+        self,
+        target: bytes,
+        headers: bytes,
+        body: Body,
+        receiver: Receiver,
+        fresh: bool,
+        method: bytes = b"POST",
     ) -> "Connection":
         """`target` is a path under the base URL, and may have a query. `fresh` asks for a new connection."""
         if self._query:
             target = _with_query(target, self._query)
         size = len(body) if isinstance(body, bytes) else sum(map(len, body))
-        head = _REQUEST_HEAD % (self._base, target, self._headers, headers, size)
+        head = _REQUEST_HEAD % (method, self._base, target, self._headers, headers, size)
         if self.idle and not fresh:
             connection = self.idle.pop()
             connection.send(head, body, receiver)

@@ -31,9 +31,11 @@ class RequestAccounting:
         self.hosted = False  # the hosted provider has been called
         self.moves = 0
         self._left = ""  # the replica of the last move
-        account = tenant.accounts.get(model.name)
+        self._adapter = request.model if request.model in model.adapters.names else None
+        self.billed_name = self._adapter or model.name  # rights and usage go by it
+        account = tenant.accounts.get(self.billed_name)
         self._account = account or tenant.accounts.setdefault(
-            model.name, TenantUsage(model.estimator.inherit())
+            self.billed_name, TenantUsage(model.estimator.inherit())
         )
         self._quota: Quota | None = None  # the one that holds its reservation
         self.rate_charge: RateCharge | None = None
@@ -70,6 +72,8 @@ class RequestAccounting:
         reservation.first_token_due_s = due_s = self._model.pool.on_time.deadline_s(prefill_s)
         reservation.first_token_due_at = self.began_at + due_s
         reservation.awaits_verdict = rank != BATCH and route.runs_model
+        if self._adapter is not None:
+            self._model.adapters.apply_to(reservation, self._adapter)
         if session:
             reservation.session = -1 - zlib.crc32(session, zlib.crc32(tenant.name.encode()))
         return reservation
@@ -212,7 +216,7 @@ class RequestAccounting:
             request_id=exchange.request_id.decode(),
             traceparent=parent.decode("latin-1") if parent else None,
             route=self._request.route.path.decode(),
-            model=self._model.name,
+            model=self.billed_name,
             tenant=self.tenant.name,
             priority=CLASS_NAMES[reservation.rank],
             outcome=outcome,

@@ -42,7 +42,7 @@ class CanaryRequest:
         self._turn = turn_of(request, reservation.session)
         self._conversation = split.place(self._turn)
         self._start: LoadSnapshot | None = None
-        self._reported = not request.route.runs_model
+        self._reported = not request.route.runs_model or reservation.adapter is not None
         reservation.on_new = self._conversation.on_new
 
     def attempt_begins(self, load: ReplicaLoad) -> None:

@@ -31,8 +31,9 @@ def for_replica(
             own[name] = None
     if route.api is Api.RESPONSES:  # the gateway stores it. vLLM would too, for good, and for any tenant
         own["store"] = False
-    if request.model != endpoint.served_name:
-        own["model"] = endpoint.served_name
+    name_there = reservation.adapter or endpoint.served_name
+    if request.model != name_there:
+        own["model"] = name_there
     # Where no priority is given, vLLM uses 0 and SGLang uses the lowest.
     if (rank or endpoint.engine == "sglang") and route.runs_model and replica.traits.accepts_priority:
         if route.priority_field:

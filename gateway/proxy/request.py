@@ -21,7 +21,7 @@ from gateway.proxy.retry_policy import (
     no_retry_left,
 )
 from gateway.proxy.state import RequestState
-from gateway.proxy.targets import call_provider, call_replica
+from gateway.proxy.targets import call_provider, call_replica, call_with_adapter
 from gateway.routing.reservation import ReplicaLoad
 from gateway.tenants import Tenants
 
@@ -57,6 +57,8 @@ class ProxyRequest:
             load = reservation.load
             if state.hosted:
                 result = await call_provider(state)
+            elif load is not None and reservation.adapter is not None:
+                result = await call_with_adapter(state, load, reservation.adapter)
             elif load is not None:
                 result = await call_replica(state, load)
             else:
@@ -154,7 +156,8 @@ class ProxyRequest:
     def _move(self, result: AttemptResult, load: ReplicaLoad) -> None:
         state, settings, now = self._state, self._state.model.settings, monotonic()
         never_ran = result.ending is Ending.UNREACHABLE and not state.accounting.moves
-        state.accounting.note_move(load.replica, result.ending)
+        if result.ending is not Ending.NO_ADAPTER:
+            state.accounting.note_move(load.replica, result.ending)
         state.seeking = False
         state.prepare_to_leave(load)
         if state.reservation.load in (load, None):  # or else it was given another place as it failed

@@ -22,6 +22,7 @@ class Ending(StrEnum):
     WRONG_FORM = "wrong_form"  # it was refused as a chat, or in its own API, and can go in the other
     MISMATCH = "mismatch"  # the way that was tried does not continue what the client has
     DISCARDED = "discarded"  # its output looked corrupt, and no check of the replica cleared it
+    NO_ADAPTER = "no_adapter"  # the replica lacks the request's adapter
     PAUSED = "paused"  # admission gave this batch request's slot to a more urgent one
     EVACUATED = "evacuated"  # admission gave it another replica, since its own is being emptied
 

@@ -56,6 +56,8 @@ def decide(results: Sequence[AttemptResult], context: RetryContext) -> RetryDeci
         return RetryDecision(NextStep.FINISH, "the answer is whole")
     if last.ending in (Ending.FIELD_REFUSED, Ending.WRONG_FORM):
         return RetryDecision(NextStep.RETRY, "the same target may take it in another form")
+    if last.ending is Ending.NO_ADAPTER:
+        return RetryDecision(NextStep.MOVE, "another replica may have its adapter", _backoff_s(results))
     if last.ending is Ending.REFUSED or (last.hosted and last.ending is not Ending.STALE):
         if context.can_fall_back:
             return RetryDecision(NextStep.FALL_BACK, "another target may take it", _backoff_s(results))

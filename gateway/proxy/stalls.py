@@ -34,8 +34,8 @@ def looks_fine(attempt: Attempt, load: ReplicaLoad, frozen_after_s: float) -> bo
 class StallDetector:
     """For one request."""
 
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
+    def __init__(self, rank: int, adapter: str | None = None) -> None:
+        self._rank, self._adapter = rank, adapter
         self._stalled_attempts: set[float] = set()  # each by the time that it was sent
         self._not_preempted_at = 0.0  # when, in its present stall, a preemption was first ruled out
 
@@ -90,14 +90,21 @@ class StallDetector:
         return StallAction.SEEK if resumability is Resumability.SURE else StallAction.STAY
 
     def _may_be_preempted(self, attempt: Attempt, load: ReplicaLoad, stalled_at: float) -> bool:
-        """vLLM resumes a preempted request before it starts a later one of the same or a lower class."""
+        """vLLM resumes a preempted request before it starts a later one of the same or a lower class.
+
+        It passes over one whose adapter has no slot, and clients that bypass the gateway may hold those.
+        """
         others = [other for other in load.reservations if other.work is not attempt.work]
         overtaken = any(
-            other.rank >= self._rank and work.first_token_at and work.sent_at > stalled_at + _FLOWING_S
+            other.rank >= self._rank
+            and self._adapter in (None, other.adapter)
+            and work.first_token_at
+            and work.sent_at > stalled_at + _FLOWING_S
             for other in others
             if (work := other.work)
         )
-        return bool(others or load.inflight_elsewhere) and not overtaken
+        may_lack_slot = self._adapter is not None and attempt.first_token_at is None
+        return bool(others or load.inflight_elsewhere or may_lack_slot) and not overtaken
 
 
 def _still_s(attempt: Attempt, load: ReplicaLoad) -> float:

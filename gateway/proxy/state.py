@@ -51,6 +51,7 @@ class RequestState:
         self.attempt: Attempt | None = None  # the latest
         self.hosted = not model.has_replicas  # whether the next attempt goes to the hosted provider
         self.waiter: asyncio.Future[None] | None = None  # while it waits for admission
+        self.adapter_path: str | None = None  # of its adapter, on its latest replica
         self.revoked = False  # its key was taken away before it started
         self.seeking = False  # it runs on one replica, and has asked admission for another
 
@@ -82,14 +83,18 @@ class RequestState:
         return self.history
 
     def prepare_to_leave(self, load: ReplicaLoad) -> None:
-        """Tells routing to avoid this replica, and to keep an answer that has begun within its version."""
+        """Tells routing to avoid this replica, and to keep an answer that has begun on the same weights."""
         reservation = self.reservation
         reservation.avoid = load.replica
         may_yet_begin = self.seeking and self.request.stream  # it runs on this replica while it seeks
         if self.exchange.started or may_yet_begin:
             reservation.version = reservation.version or load.replica.version
+            if reservation.adapter is not None and reservation.adapter_path is None:
+                reservation.adapter_path = self.adapter_path
         else:
             reservation.version = None
+            if not reservation.loads_adapter:
+                reservation.adapter_path = None
 
     def may_go_elsewhere(self, now: float) -> bool:
         """Whether the hosted provider or a fallback model would take it now, so that it need not wait."""
@@ -101,6 +106,8 @@ class RequestState:
         """Whether the model's hosted provider would take it now. A provider is tried once."""
         provider = self.model.provider
         if provider is None or self.exchange.started or self.accounting.hosted or self.exchange.deferred:
+            return False
+        if self.reservation.adapter is not None:
             return False
         return provider.serves(self.request) and self.model.overflows(self.reservation.rank, now)
 

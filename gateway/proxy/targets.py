@@ -11,6 +11,7 @@ from gateway.errors import GatewayError
 from gateway.hosted import failures
 from gateway.hosted.usage_option import INCLUDE_USAGE
 from gateway.http.upstream import Body, Upstream
+from gateway.proxy.adapters import explain_not_found, require_adapter
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.hidden_aborts import ask_for_tokens, checked_result
 from gateway.proxy.outgoing import for_replica
@@ -19,6 +20,11 @@ from gateway.proxy.retry_policy import cannot_continue
 from gateway.proxy.state import RequestState
 from gateway.routing.reservation import ReplicaLoad
 from gateway.side_calls import SideCalls
+
+
+async def call_with_adapter(state: RequestState, load: ReplicaLoad, adapter: str) -> AttemptResult:
+    result = await require_adapter(state, load, adapter) or await call_replica(state, load)
+    return (await explain_not_found(state, load, adapter) or result) if result.status == 404 else result
 
 
 async def call_replica(state: RequestState, load: ReplicaLoad) -> AttemptResult:
@@ -59,7 +65,7 @@ async def _resume(state: RequestState, load: ReplicaLoad) -> AttemptResult:
     calls = SideCalls(
         model.upstream(replica),
         replica.traits,
-        endpoint.served_name,
+        state.reservation.adapter or endpoint.served_name,
         state.exchange.query,
         outgoing({})[0],
         lambda edits: outgoing(edits)[1],

@@ -33,6 +33,10 @@ def review(state: RequestState, now: float) -> None:
         _stop_waiting(state, state.timeout_error())
     elif not state.model.admission.router.ready and state.may_go_elsewhere(now):
         _stop_waiting(state, GatewayError(503, "no_replica", "No replica is ready. Retry later."))
+    elif state.reservation.adapter is not None and (
+        refusal := state.model.adapters.refusal(state.reservation)
+    ):
+        _stop_waiting(state, refusal)
     state.exchange.keep_open(now)
 
 
@@ -40,7 +44,7 @@ def reauthorize(state: RequestState, tenants: Tenants) -> None:
     """Refuses a request that is still queued, if its key no longer allows it. One that has run goes on."""
     if state.attempt is None and not state.exchange.deferred:  # a batch belongs to a tenant, not to a key
         try:
-            tenants.authenticate(state.exchange.headers).require_model(state.model.name)
+            tenants.authenticate(state.exchange.headers).require_model(state.accounting.billed_name)
         except GatewayError as refusal:
             state.revoked = True
             _stop_waiting(state, refusal.with_traceback(None))
@@ -73,7 +77,9 @@ def _review_on_replica(state: RequestState, attempt: Attempt, load: ReplicaLoad,
     frozen_after_s = math.inf if state.exchange.paused else state.model.settings.continuation.frozen_after_s
     advice = StallAction.STAY
     if not looks_fine(attempt, load, frozen_after_s):
-        stalls = state.stalls = state.stalls or StallDetector(state.reservation.rank)
+        stalls = state.stalls = state.stalls or StallDetector(
+            state.reservation.rank, state.reservation.adapter
+        )
         advice = stalls.advise(attempt, load, _resumability(state), frozen_after_s, now)
     if advice is StallAction.SEEK and not state.seeking:
         _seek(state, attempt, load, now)

@@ -69,7 +69,10 @@ class MoveFilter(Filter):
 
 
 class HoldBackFilter(Filter):
-    """One replica takes no new requests until a blocked one fits there, or smaller ones would starve it."""
+    """One replica takes no new requests until a blocked one fits there, or smaller ones would starve it.
+
+    If all that the blocked one lacks is an adapter slot, the replica refuses only what would keep that taken.
+    """
 
     def __init__(self) -> None:
         self.blocked: Reservation | None = None  # it waits, and fits on no replica that has a free slot
@@ -84,6 +87,12 @@ class HoldBackFilter(Filter):
             or reservation is blocked
             or reservation.avoid is not None
         ):
+            return True
+        adapter = reservation.adapter
+        takes_no_adapter_slot = adapter is None or (
+            adapter != load.closed_adapter and adapter in load.adapters
+        )
+        if load.closed_adapter is not None and takes_no_adapter_slot:
             return True
         was_paused = reservation.deadline > 0
         return reservation.rank <= blocked.rank if was_paused else reservation.rank < blocked.rank

@@ -23,6 +23,7 @@ _BATCH_FREE_SHARE: Final = 16  # batch leaves one slot in this many, and at leas
 _NEAR_ITS_END_S: Final = 1.0
 _PREFILL_MARGIN: Final = 4
 _UNMEASURED_TOKENS_PER_S: Final = 100.0
+_MOST_IDLE_ADAPTERS: Final = 64
 
 _serials = itertools.count()
 
@@ -61,6 +62,9 @@ class Reservation:
 
         # Its request sets these.
         self.version: str | None = None  # an answer that has begun can go on only within its version
+        self.adapter: str | None = None  # the name of its LoRA adapter
+        self.adapter_path: str | None = None  # the weights that the name must stand for, once that matters
+        self.loads_adapter = False  # a replica that lacks the adapter can be told to load it
         self.deferred = False  # it is a line of a batch, which is not counted as demand
         self.on_new = False  # in a rollout, its conversation belongs to the new version
         self.preferred: ReplicaLoad | None = None  # its first place, if that has room at once
@@ -101,7 +105,9 @@ class Reservation:
         self.kv_tokens = int(self.prompt_tokens + self.output_tokens * self.sequences)
 
     def is_no_smaller_than(self, other: "Reservation") -> bool:
-        return self.sequences >= other.sequences and self.kv_tokens >= other.kv_tokens
+        """Whether it can fit only where the other can."""
+        same_adapter = other.adapter is None or other.adapter == self.adapter
+        return same_adapter and self.sequences >= other.sequences and self.kv_tokens >= other.kv_tokens
 
     def first_token_of_whole(self, ended_at: float) -> float:
         """For an answer that did not stream. Its end stands in if that cannot be far off. 0 is unknown."""
@@ -150,6 +156,17 @@ class ReplicaLoad:
     reports_timing: bool = False  # its last whole response said how long the answer's decoding took
     broke_at: float = 0.0  # in a rollout, when a failure that ends all its answers was last counted
     prefill_until: float = 0.0  # when the prompts sent so far should all have been read
+
+    # LoRA adapters.
+    adapters: dict[str, int] = field(default_factory=dict)  # the requests that each has here
+    adapters_elsewhere: frozenset[str] = frozenset()  # those of other gateways' requests
+    idle_adapters: list[str] = field(
+        default_factory=list
+    )  # the last few to lose their last request, newest first
+    closed_adapter: str | None = (
+        None  # it gets no new requests here, so that a waiting one can have its place
+    )
+    closed_elsewhere: frozenset[str] = frozenset()
 
     # Running totals, from which a stream's mean batch and context follow.
     sequence_seconds: float = 0.0
@@ -220,6 +237,8 @@ class ReplicaLoad:
         self.inflight += work.sequences
         self.units += work.units
         self.kv_tokens += reservation.kv_tokens
+        if (adapter := reservation.adapter) is not None:
+            self.adapters[adapter] = self.adapters.get(adapter, 0) + 1
         reservation.was_first_in_line = first = self.prefill_until <= now
         if not first:
             prefill_units = max(0.0, prefill_units - reservation.shared_step_units)
@@ -244,6 +263,8 @@ class ReplicaLoad:
         self.inflight -= work.sequences
         self.units -= work.units
         self.kv_tokens -= reservation.kv_tokens
+        if reservation.adapter is not None:
+            self._release_adapter(reservation.adapter)
         if not self.reservations:
             self.units = self.prefill_until = 0.0  # no rounding or misjudged prefill outlives the work
             if not replica.inflight:
@@ -253,3 +274,13 @@ class ReplicaLoad:
         elapsed_s, self.totalled_at = now - self.totalled_at, now
         self.sequence_seconds += self.inflight * elapsed_s
         self.kv_token_seconds += self.kv_tokens * elapsed_s
+
+    def active_adapters(self) -> set[str]:
+        return self.adapters.keys() | self.adapters_elsewhere
+
+    def _release_adapter(self, adapter: str) -> None:
+        self.adapters[adapter] -= 1
+        if not self.adapters[adapter]:
+            del self.adapters[adapter]
+            others = [other for other in self.idle_adapters if other != adapter]
+            self.idle_adapters = [adapter, *others[:_MOST_IDLE_ADAPTERS]]

@@ -8,6 +8,7 @@ from typing import Final
 
 from fleet.pool import Pool
 from fleet.replica import Replica, State
+from gateway.routing.adapters import AdapterFilter, AdapterScorer, AdapterSlotFilter, adapter_to_close
 from gateway.routing.affinity import PrefixAffinity
 from gateway.routing.filters import Filter, HoldBackFilter, MoveFilter, RoomFilter, VersionFilter, all_allow
 from gateway.routing.reservation import ReplicaLoad, Reservation
@@ -31,11 +32,16 @@ class Router:
         self._turn = 0
 
         self._versions, self._hold_back = VersionFilter(pool, self.ready), HoldBackFilter()
-        can_serve: list[Filter] = [self._versions]
+        can_serve: list[Filter] = [self._versions, AdapterFilter()]
         self._once_empty: list[Filter] = [*can_serve, MoveFilter(self.ready, can_serve)]
-        self._given_room: list[Filter] = [*self._once_empty, self._hold_back]
+        self._given_room: list[Filter] = [*self._once_empty, AdapterSlotFilter(pool), self._hold_back]
         self._filters: list[Filter] = [RoomFilter(), *self._given_room]
-        self._scorers: list[Scorer] = [PrefillScorer(), BacklogScorer(), StabilityScorer()]
+        self._scorers: list[Scorer] = [
+            PrefillScorer(),
+            BacklogScorer(),
+            AdapterScorer(pool),
+            StabilityScorer(),
+        ]
 
         for replica in pool.replicas.values():
             self.update(replica)
@@ -127,23 +133,38 @@ class Router:
 
     def hold_back_for(self, reservation: Reservation) -> None:
         """Only one replica is held back at a time, for the first blocked request of the highest class."""
-        if self.blocked is None or reservation.rank < self.blocked.rank:
+        held = self._hold_back
+        if held.blocked is None or reservation.rank < held.blocked.rank:
             loads = [
                 load for load in self.ready if load.slots and all_allow(self._once_empty, load, reservation)
             ]
             if loads:
-                self._hold_back.load = min(
-                    loads, key=lambda load: (load.units, load.replica.id, load.dp_rank)
-                )
-                self._hold_back.blocked = reservation
+                self.stop_holding_back()
+                held.load = min(loads, key=lambda load: self._work_in_the_way(load, reservation))
+                held.blocked = reservation
+        if held.load is not None and held.blocked is not None:
+            held.load.closed_adapter = self._adapter_in_the_way(held.load, held.blocked)
 
     def stop_holding_back(self) -> None:
+        if self._hold_back.load is not None:
+            self._hold_back.load.closed_adapter = None
         self._hold_back.blocked = self._hold_back.load = None
 
     def has_slot_for_others(self) -> bool:
-        """Whether a replica that is not held back has a free slot."""
-        held_back = self._hold_back.load
-        return len(self._open) > (held_back is not None and held_back.open)
+        """Whether a replica that is not wholly held back has a free slot."""
+        load = self._hold_back.load
+        return len(self._open) > (load is not None and load.open and load.closed_adapter is None)
+
+    def _adapter_in_the_way(self, load: ReplicaLoad, blocked: Reservation) -> str | None:
+        """None unless an adapter slot is all that it lacks there."""
+        has_room = load.fits_beside(load.inflight, load.kv_tokens, blocked)
+        return adapter_to_close(self._pool, load, blocked) if has_room else None
+
+    def _work_in_the_way(self, load: ReplicaLoad, blocked: Reservation) -> tuple[float, str, int]:
+        adapter, units = self._adapter_in_the_way(load, blocked), load.units
+        if adapter is not None:
+            units = sum([other.units for other in load.reservations if other.adapter == adapter], 0.0)
+        return units, load.replica.id, load.dp_rank
 
     def _best_by_version(self, loads: list[ReplicaLoad], request: ScoringContext) -> ReplicaLoad | None:
         """A barred replica still finishes the answers that its version has begun, and takes its checks."""

@@ -1,5 +1,6 @@
 """Tracks when a replica falls silent, and how much of the silence its prefills could explain."""
 
+from fleet.adapters import LOAD_WITHIN_S
 from fleet.replica import Replica, State
 from liveness.detection.silence import Silence, allowance_s
 from liveness.health_state import HealthState
@@ -48,6 +49,8 @@ def follow_silence(
         silence.counted_until = now
         needed_s = _allowance_s(replica, health, life_at, sent_by=now)
         silence.late_allowance_s = max(silence.late_allowance_s, needed_s)
+    if replica.adapters.loading or replica.adapters.loading_elsewhere:
+        silence.late_allowance_s = max(silence.late_allowance_s, LOAD_WITHIN_S)
 
 
 def end_silence(health: HealthState, parked_at: float | None = None) -> None:

@@ -30,7 +30,7 @@ from liveness.probes.routes import (
     value_at,
 )
 from liveness.probes.schedule import GET_TIMEOUT_S, PROBE_TIMEOUT_S, probe_timeout_s
-from model_units.metrics_page import read_kv_tokens
+from model_units.metrics_page import read_kv_tokens, read_max_loras
 
 # Each is one token in any tokenizer, and a random run of them is in no prefix cache.
 _WORDS = ("a", "an", "as", "at", "be", "by", "do", "go", "he", "if", "in", "is", "it", "me", "no", "of")
@@ -98,6 +98,7 @@ class Prober:
             self.health.record_scrape(self._replica, read_progress(reply.body), time.monotonic())
             traits = self._replica.traits
             traits.kv_tokens = traits.kv_tokens or read_kv_tokens(reply.body)
+            traits.max_loras = read_max_loras(reply.body)
         return reply
 
     async def check(self) -> list[KnownAnswers] | None:

@@ -21,6 +21,7 @@ OWNERS = {
     "ready_at": ("fleet/pool.py", *COPIERS),
     "work inflight units": ("gateway/routing/reservation.py",),
     "inflight_elsewhere units_elsewhere open_elsewhere": ("tidegate/peers/",),
+    "adapters": ("gateway/adapters/",),
     "failures": ("gateway/proxy/outliers.py",),
     "last_life rank_life odd_output_at pace": (),  # only through the replica's own methods
     "traits weight vouched_at answers_wrongly api_blocked": ("liveness/", *COPIERS),

@@ -78,6 +78,7 @@ def _replica(service: Service, served: ServedModel, replica: Replica, now: float
         "units": round(replica.units + replica.units_elsewhere, 6),
         "restarts": replica.restarts,
         "slots": served.pool.slots(replica) * replica.traits.dp_ranks,
+        "adapters": sorted(replica.adapters.paths),
         "dp_ranks": replica.traits.dp_ranks,
         "state_for_s": round(now - replica.since, 1),
         "version": replica.version,

@@ -91,6 +91,8 @@ def _served_at(client: httpx.Client, url: str) -> dict[str, dict[str, Any]]:
     if response.is_server_error:
         return {}
     try:
-        return {str(card["id"]): card for card in response.json()["data"]}
+        cards = {str(card["id"]): card for card in response.json()["data"]}
+        # vLLM's LoRA adapters belong to their base model, and are discovered as the gateway runs.
+        return {name: c for name, c in cards.items() if not c.get("parent") or c.get("owned_by") == "sglang"}
     except (ValueError, KeyError, TypeError):
         raise ConfigError(f"{url}/v1/models does not list models as vLLM does: check the address") from None

@@ -76,6 +76,8 @@ class ModelSettings(ServingSettings):
     """What runs the model. Only a model with `hosted` may leave it out."""
     max_num_seqs: int = Field(default=DEFAULT_MAX_NUM_SEQS, ge=1)
     """Each replica's own limit on sequences. A `--max-num-seqs` in its command is used instead."""
+    max_loras: int = Field(default=1, ge=1)
+    """The adapters that a replica runs at once, for one whose command and metrics do not tell."""
     engine: Engine = "vllm"
     """What the replicas run. SGLang orders priorities the other way, and has other metrics."""
     profile: str = DEFAULT_PROFILE
@@ -96,6 +98,11 @@ class ModelSettings(ServingSettings):
         command = self.replicas.command if self.replicas else None
         return flags.max_num_seqs(command or ()) or self.max_num_seqs
 
+    @property
+    def engine_max_loras(self) -> int:
+        command = self.replicas.command if self.replicas else None
+        return flags.max_loras(command or ()) or self.max_loras
+
     @model_validator(mode="before")
     @classmethod
     def _costs_default_to_the_first_type(cls, fields: object) -> object:
@@ -111,6 +118,8 @@ class ModelSettings(ServingSettings):
             raise ValueError("`rollout` needs `replicas`: a hosted provider has no versions to compare")
         if self.rollout and self.replicas and (workload := self.replicas.kubernetes) and workload.statefulset:
             raise ValueError("`rollout` needs a `deployment`: a StatefulSet cannot be paused or undone")
+        if self.adapters and (self.replicas is None or self.engine != "vllm"):
+            raise ValueError("`adapters` needs `replicas` that run vLLM")
         if self.hosted and self.replicas and not self.hosted.when:
             raise ValueError("say when requests may go to the provider, such as `hosted.when: [down]`")
         load_profile(self.profile)
@@ -294,6 +303,14 @@ class Config(Settings):
                     raise ValueError(
                         f"models.{name}.aliases has {alias!r}, which already names {owners[alias]!r}"
                     )
+        for name, model in self.models.items():
+            for adapter in model.adapters:
+                if adapter in owners or adapter == model.served_name:
+                    raise ValueError(
+                        f"models.{name}.adapters has {adapter!r}, which is already a name of "
+                        f"{owners.get(adapter, name)!r}"
+                    )
+                owners[adapter] = name
         return self
 
     @model_validator(mode="after")
@@ -316,9 +333,12 @@ class Config(Settings):
     @model_validator(mode="after")
     def _tenants_make_sense(self) -> Self:
         owners: dict[str, str] = {}
+        names = {*self.models, *(adapter for model in self.models.values() for adapter in model.adapters)}
         for name, tenant in self.tenants.items():
-            if unknown := set(tenant.models or ()) - self.models.keys():
-                raise ValueError(f"tenants.{name}.models names {min(unknown)!r}, which is not under `models`")
+            if unknown := set(tenant.models or ()) - names:
+                raise ValueError(
+                    f"tenants.{name}.models names {min(unknown)!r}, which is not under `models` or `adapters`"
+                )
             for key in tenant.keys:
                 if owners.setdefault(key, name) != name:
                     raise ValueError(f"tenants {owners[key]!r} and {name!r} have the same key")

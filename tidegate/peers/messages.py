@@ -37,6 +37,9 @@ class PeerLoad(Struct, rename={"suspects": "doubts"}):
     life_at: float = 0.0  # first-hand only, or gateways would keep a hung replica alive by echoing each other
     odd_output_at: float = 0.0
     suspects: bool = False
+    adapters: list[str] = []  # that its requests use
+    closed_adapter: str | None = None  # nobody should send more for it, since a request waits for its slot
+    loads_adapter: bool = False
 
 
 class ReplicaStatus(Struct):

@@ -54,7 +54,12 @@ class SharedReplica:
         replica_load, replica = self.replica_load, self.replica_load.replica
         replica_load.inflight_elsewhere = sum(load.inflight for load in others)
         replica_load.units_elsewhere = sum(load.units for load in others)
+        replica_load.adapters_elsewhere = frozenset(name for load in others for name in load.adapters)
+        replica_load.closed_elsewhere = frozenset(
+            load.closed_adapter for load in others if load.closed_adapter
+        )
         if not replica_load.dp_rank:  # call it for each rank in order
+            replica.adapters.loading_elsewhere = any(load.loads_adapter for load in others)
             replica.inflight_elsewhere, replica.units_elsewhere, replica.open_elsewhere = 0, 0.0, False
         replica.inflight_elsewhere += replica_load.inflight_elsewhere
         replica.units_elsewhere += replica_load.units_elsewhere
@@ -85,6 +90,9 @@ class SharedReplica:
             and replica.state is State.SUSPECT
             and not replica.healthy
             and not replica_load.dp_rank,
+            adapters=list(replica_load.adapters),
+            closed_adapter=replica_load.closed_adapter,
+            loads_adapter=replica.adapters.loading > 0,
         )
 
     def close(self) -> None:

@@ -23,6 +23,10 @@ def max_num_seqs(command: Sequence[str]) -> int | None:
     return limit and max(1, limit // (sharing or 1))
 
 
+def max_loras(command: Sequence[str]) -> int | None:
+    return _count(command, ("--max-loras",))
+
+
 def gpus_needed(command: Sequence[str]) -> int:
     return math.prod(_count(command, names) or 1 for names in _PARALLEL_SIZES)
 

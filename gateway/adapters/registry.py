@@ -1,0 +1,71 @@
+"""One model's adapters: those of the config, and those that its replicas list. No I/O."""
+
+import zlib
+from collections.abc import Callable, Collection, Mapping
+
+from fleet.pool import Pool
+from fleet.replica import Replica, State
+from gateway.errors import GatewayError
+from gateway.routing.adapters import can_run_adapter
+from gateway.routing.reservation import Reservation
+
+_RUNNING = (State.READY, State.SUSPECT, State.DRAINING)
+
+
+class AdapterRegistry:
+    def __init__(self, pool: Pool, changed: Callable[[], None]) -> None:
+        """It calls `changed` when `names` has."""
+        self._pool, self._changed = pool, changed
+        self.names: dict[str, str | None] = {}  # each with its path, if the gateway loads it
+        self._configured: Mapping[str, str | None] = {}
+        self._taken: Collection[str] = ()
+        self._listed: set[str] = set()  # it outlasts the replicas, so that a request can wake a model
+        pool.watchers.append(self._replica_changed)
+
+    def configure(self, adapters: Mapping[str, str | None], taken: Collection[str]) -> None:
+        """`taken` are the base model's names."""
+        self._configured, self._taken = adapters, taken
+        self._index()
+
+    def apply_to(self, reservation: Reservation, name: str) -> None:
+        reservation.adapter, reservation.adapter_path = name, self.names[name]
+        reservation.loads_adapter = reservation.adapter_path is not None
+        salt = zlib.crc32(name.encode())  # each adapter has its own prefix cache
+        reservation.prefix = [key ^ salt for key in reservation.prefix]
+
+    def record_listing(self, replica: Replica, paths: dict[str, str]) -> None:
+        replica.adapters.paths = paths
+        if paths.keys() != self._listed:
+            listed = {name for each in self._pool.replicas.values() for name in each.adapters.paths}
+            if listed != self._listed:
+                self._listed = listed
+                self._index()
+
+    def refusal(self, reservation: Reservation) -> GatewayError | None:
+        """Set when no replica can run its adapter, and none is starting that might."""
+        replicas, name = list(self._pool.replicas.values()), reservation.adapter or ""
+        if any(name in replica.adapters.failures for replica in replicas):  # another will hardly do better
+            replicas = self._pool.in_state(State.READY)
+        if not replicas or any(
+            r.state is State.STARTING or can_run_adapter(r, reservation) for r in replicas
+        ):
+            return None
+        why = "no replica has it now"
+        for replica in replicas:
+            if name in replica.adapters.failures:
+                why = f"replica {replica.id} could not load it: {replica.adapters.failures[name]}"
+            elif name in replica.adapters.paths:
+                why = f"replica {replica.id} has other weights under that name, until it is restarted"
+        return GatewayError(503, "adapter_unavailable", f"The adapter {name!r} cannot be used: {why}.", 5)
+
+    def _index(self) -> None:
+        listed = dict.fromkeys(sorted(name for name in self._listed if name not in self._taken))
+        self.names = listed | dict(self._configured)
+        self._changed()
+
+    def _replica_changed(self, replica: Replica) -> None:
+        """A new process has lost what was loaded at run time. It is expected to have the others again."""
+        if replica.state not in _RUNNING and replica.state is not State.ASLEEP:
+            adapters = replica.adapters
+            adapters.paths = {name: path for name, path in adapters.paths.items() if not self.names.get(name)}
+            adapters.failures = {}

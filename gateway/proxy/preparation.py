@@ -1,0 +1,29 @@
+"""Waits for what must happen between a request's getting its place and its being sent there."""
+
+import asyncio
+from time import monotonic
+
+from fleet.replica import State
+from gateway.proxy.result import AttemptResult, Ending
+from gateway.proxy.state import RequestState
+from gateway.routing.reservation import ReplicaLoad
+
+_REVIEW_EVERY_S = 0.1
+
+
+async def wait_in_place(
+    state: RequestState, load: ReplicaLoad, task: asyncio.Future[None]
+) -> AttemptResult | None:
+    """None when the task has ended, and the place is still good. Else, why it is not. The task runs on."""
+    work, replica = state.reservation.work, load.replica
+    while True:
+        await asyncio.wait([task], timeout=_REVIEW_EVERY_S)
+        if state.reservation.work is not work:
+            return AttemptResult(Ending.PAUSED)
+        if state.is_late(monotonic()):
+            return AttemptResult(Ending.TIMED_OUT)
+        finishes_answers = replica.state is State.DRAINING and not replica.evacuate
+        if not (replica.serves_on(load.dp_rank) or replica.healthy or finishes_answers):
+            return AttemptResult(Ending.TAKEN_OUT, replica.id, detail=f"it is {replica.state}")
+        if task.done():
+            return task.result()

@@ -1,0 +1,54 @@
+import random
+
+from fleet.endpoint import Endpoint
+from fleet.journal import Journal
+from fleet.pool import Pool
+from fleet.replica import Replica, State
+from gateway.admission.controller import AdmissionController
+from gateway.routing.reservation import Reservation
+from model_units.timing import LLAMA_8B_H200
+
+
+def admission_for(replicas, max_loras):
+    pool = Pool("m", Endpoint("m"), Journal(), 16, max_loras)
+    admission = AdmissionController(pool, LLAMA_8B_H200.cost_model(16))
+    for index in range(replicas):
+        pool.add(replica := Replica(f"r{index}", "", "1", 0.0), "started")
+        pool.move(replica, State.READY, "ready", 0.0)
+    return admission
+
+
+def offer(admission, adapter):
+    reservation = Reservation(100, 100)
+    reservation.adapter, reservation.loads_adapter = adapter, True
+    admission.offer(reservation, 100.0)
+    return reservation
+
+
+def test_a_request_goes_where_its_adapter_is_running():
+    admission = admission_for(replicas=4, max_loras=2)
+    assert len({offer(admission, "legal").load for _ in range(5)}) == 1
+
+
+def test_a_busy_adapter_gives_up_its_slot_to_one_that_waits_and_the_rest_go_on():
+    admission = admission_for(replicas=1, max_loras=2)
+    busiest, busy = [offer(admission, "a") for _ in range(2)], offer(admission, "b")
+    rare, more_of_b = offer(admission, "rare"), offer(admission, "b")
+    assert all(each.load for each in (*busiest, offer(admission, "a"), offer(admission, None)))
+    assert rare.load is None and more_of_b.load is None
+    admission.settle(busy, 1.0, 101.0)
+    assert rare.load is not None and more_of_b.load is None
+
+
+def test_no_replica_ever_runs_too_many_adapters_and_everyone_is_served():
+    rng, admission, open_requests = random.Random(1), admission_for(replicas=3, max_loras=2), []
+    for step in range(3000):
+        running = [each for each in open_requests if each.load]
+        if step < 1000 and rng.random() < 0.55:
+            open_requests.append(offer(admission, rng.choice([None, *"aaaabbcdefghij"])))
+        elif running:
+            open_requests.remove(ended := rng.choice(running))
+            admission.settle(ended, 1.0, 100.0)
+        assert all(len(load.adapters) <= 2 for load in admission.router.all_loads())
+    assert open_requests == []
+    assert all(not load.adapters and load.closed_adapter is None for load in admission.router.all_loads())
