@@ -80,6 +80,7 @@ nav:
           - reference/limits.md
           - reference/replicas.md
           - reference/rollout-providers.md
+          - reference/kv-events.md
           - reference/other-servers.md
           - reference/hosted-providers.md
           - reference/aliases-and-fallbacks.md

@@ -20,6 +20,7 @@ from gateway.apis.request import Request
 from gateway.errors import GatewayError
 from gateway.hosted.provider import HostedProvider
 from gateway.http.upstream import Upstream
+from gateway.kv_events.driver import KvEventsDriver
 from gateway.pricing import ModelCosts
 from gateway.proxy.outliers import OutlierDetector
 from gateway.proxy.poison import PoisonList
@@ -66,6 +67,7 @@ class Model:
         self.retry_budget = RetryBudget()
         self.poison = PoisonList(pool)
         self.dialects = Dialects()
+        self.kv_events = KvEventsDriver(pool, self.admission.router, self.upstream)
         self.end_tokens = EndTokens()
         self.context_tokens: int | None = None  # the longest of any ready replica, if all are known
         self.lacks_token_routes = False  # some ready replica does
@@ -84,6 +86,7 @@ class Model:
         self.settings, self.continuable = settings, settings.continuation.enabled
         self.adapters.configure(settings.adapters, (self.name, *settings.aliases))
         self.has_fallback = bool(settings.fallback)
+        self.kv_events.enabled = settings.kv_events
         self.pricing = ModelCosts(self.name, profile, settings.cost, self.pool.slots(), self._store)
         self.pool.on_time = settings.on_time_target()
         self.admission.configure(settings.queue)

@@ -240,6 +240,8 @@ class ServingSettings(AccessSettings):
     """What "on time" means for this model, in reports, alerts, scaling and replay."""
     continuation: ContinuationSettings = ContinuationSettings()
     """Continuing an answer whose replica has failed."""
+    kv_events: bool = True
+    """Whether to route on what replicas really have cached, where they [publish KV events](kv-events.md)."""
     cost: CostSettings | None = None
     """Coefficients that replace the profile's. With these, live traffic refines nothing."""
     hosted: HostedSettings | None = None

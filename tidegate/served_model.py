@@ -104,9 +104,8 @@ class ServedModel:
         self.liveness.on_restart.append(functools.partial(gpu_controller.restarted, self.name))
         self.model.admission.starts_on_demand = provider.manages or self.settings.scale.sleep
         self.rollouts.review()
-        self._loops = [
-            asyncio.create_task(part.run()) for part in (self._enforcer, self.liveness, self.rollouts)
-        ]
+        parts = (self._enforcer, self.liveness, self.rollouts, self.model.kv_events)
+        self._loops = [asyncio.create_task(part.run()) for part in parts]
         self._shared.autoscaler.add(self.pool, provider, self.settings.scale, self.types)
 
     def configure(self, settings: ModelSettings) -> None:

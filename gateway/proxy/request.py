@@ -33,7 +33,10 @@ class ProxyRequest:
     async def run(self, observers: Sequence[stats.RequestObserver]) -> None:
         outcome = stats.CLIENT_LEFT  # a client that leaves cancels this task
         try:
-            self._admit(self._state.accounting.began_at)
+            if self._state.model.kv_events.live:
+                await self._admit_after_look_up()
+            else:
+                self._admit(self._state.accounting.began_at)
             outcome = await self._run_attempts()
         except GatewayError as error:
             outcome = stats.CLIENT_ERROR if error.status == 400 else error.code
@@ -102,17 +105,32 @@ class ProxyRequest:
         return watchdog.can_pause(self._state)
 
     def _admit(self, now: float) -> None:
+        self._register(now)
+        self._offer(now)
+
+    async def _admit_after_look_up(self) -> None:
+        """The limits are checked first, so that a request which they refuse costs no replica anything."""
+        state, translation = self._state, self._state.translation
+        self._register(state.accounting.began_at)
+        if state.reservation.refusal is None:
+            chat = None if translation is None else translation.chat_for
+            await state.model.kv_events.look_up(state.request, state.reservation, chat)
+        self._offer(monotonic())
+
+    def _register(self, now: float) -> None:
         state = self._state
         model, reservation = state.model, state.reservation
         model.requests[reservation] = self
         reservation.notify, reservation.can_pause = self._place_changed, self._can_pause
         model.poison.check(state.request.body, now)
         reservation.refusal = model.max_tokens_error(state.request)
-        if reservation.refusal is not None:
-            return
-        state.accounting.reserve(reservation, state.exchange)
-        if not state.hosted:
-            model.admission.offer(reservation, now, wait=not state.may_go_elsewhere(now))
+        if reservation.refusal is None:
+            state.accounting.reserve(reservation, state.exchange)
+
+    def _offer(self, now: float) -> None:
+        state = self._state
+        if state.reservation.refusal is None and not state.hosted:
+            state.model.admission.offer(state.reservation, now, wait=not state.may_go_elsewhere(now))
 
     def _decide(self, result: AttemptResult, load: ReplicaLoad | None) -> RetryDecision:
         """Records an attempt that gave no answer, and asks the retry policy what follows."""

@@ -57,6 +57,14 @@ class RequestTranslation:
         self._url, self._max_model_len = replica.url, replica.traits.max_model_len
         await self._prepare(relay, dialect, continuable)
 
+    async def chat_for(self, replica: Replica, endpoint: Endpoint) -> Request | None:
+        """The chat that this replica would be sent, if any. It is kept for the attempt."""
+        if dialect := await self._dialects.of(replica, self._api, endpoint):
+            with suppress(GatewayError):
+                form = await self._in_dialect(dialect)
+                return None if form is None else form.request
+        return None
+
     async def prepare_for_provider(self, relay: Relay, url: str) -> None:
         self._url, self._max_model_len = url, None
         await self._prepare(relay, None, continuable=False)

@@ -42,11 +42,12 @@ def hash_prefixes(prompt: memoryview, seed: int = 0, before: int = 0) -> tuple[l
 class PrefixCache:
     """Models one replica's prefix cache, which forgets a block once enough others have passed."""
 
-    __slots__ = ("load", "written_tokens")
+    __slots__ = ("load", "reported_tokens", "written_tokens")
 
     def __init__(self, load: ReplicaLoad) -> None:
         self.load: ReplicaLoad | None = load
         self.written_tokens = 0.0
+        self.reported_tokens = 0.0  # how much of that the replica's KV events have covered, if it has any
 
 
 # A cache, and how much had been written to it when it last saw the block.
@@ -74,6 +75,18 @@ class PrefixAffinity:
                 break
         return found
 
+    def unreported_tokens(self, reservation: Reservation) -> dict[ReplicaLoad, float]:
+        """Counts only the prompts that were placed too recently for KV events to have covered them."""
+        found: dict[ReplicaLoad, float] = {}
+        for at, key in enumerate(reservation.prefix):
+            for cache, written_then in self._young.get(key) or self._old.get(key, ()):
+                if cache.load is not None and written_then > cache.reported_tokens:
+                    found[cache.load] = reservation.prefix_bytes[at] * reservation.tokens_a_byte
+        return found
+
+    def cache_of(self, load: ReplicaLoad) -> PrefixCache:
+        return self._caches.get(load) or self._caches.setdefault(load, PrefixCache(load))
+
     def home(self, session: int) -> ReplicaLoad | None:
         found: dict[ReplicaLoad, float] = {}
         self._add_holders(session, found, 0.0)
@@ -82,7 +95,7 @@ class PrefixAffinity:
     def remember(self, reservation: Reservation, load: ReplicaLoad) -> None:
         if self.news is not None:
             self.news.append((reservation, load))
-        cache = self._caches.get(load) or self._caches.setdefault(load, PrefixCache(load))
+        cache = self.cache_of(load)
         cache.written_tokens += reservation.kv_tokens - reservation.cached_tokens
         if len(self._young) >= _GENERATION_ENTRIES:
             self._old, self._young = self._young, {}

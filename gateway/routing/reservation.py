@@ -7,6 +7,7 @@ from typing import Final
 
 from fleet.replica import Replica, Work
 from gateway.errors import GatewayError
+from gateway.kv_events.keys import PromptBlocks
 from model_units.cost import CostModel
 
 INTERACTIVE: Final = -1
@@ -69,6 +70,7 @@ class Reservation:
         self.on_new = False  # in a rollout, its conversation belongs to the new version
         self.preferred: ReplicaLoad | None = None  # its first place, if that has room at once
         self.shared_step_units = 0.0  # of its prefill, which it saves if it is read with the prompt before it
+        self.blocks: PromptBlocks | None = None  # of its prompt, if it was tokenized for the KV events
         self.avoid: Replica | None = None  # taken only when no other replica is ready
         # Called when its wait ends in a place or a refusal, or when it loses its place while running.
         self.notify: Callable[[], None] = _nobody_waits

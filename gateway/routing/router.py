@@ -8,6 +8,7 @@ from typing import Final
 
 from fleet.pool import Pool
 from fleet.replica import Replica, State
+from gateway.kv_events.reported_cache import ReportedCaches
 from gateway.routing.adapters import AdapterFilter, AdapterScorer, AdapterSlotFilter, adapter_to_close
 from gateway.routing.affinity import PrefixAffinity
 from gateway.routing.filters import Filter, HoldBackFilter, MoveFilter, RoomFilter, VersionFilter, all_allow
@@ -26,6 +27,7 @@ class Router:
         self.loads: dict[Replica, list[ReplicaLoad]] = {}  # by rank
         self.ready: set[ReplicaLoad] = set()
         self.affinity = PrefixAffinity()
+        self.reported = ReportedCaches(self.affinity)
         self.shared = False  # with other gateways, so that this one has only the slots that it is granted
         self._open: list[ReplicaLoad] = []
         self._barred: set[ReplicaLoad] = set()  # ready, but of a version that may take no new request
@@ -99,11 +101,17 @@ class Router:
             else:
                 self._open.remove(load)
 
+    def cached_tokens(self, reservation: Reservation) -> dict[ReplicaLoad, float]:
+        """How much of its prompt each replica has: by its KV events where they tell, or else by estimate."""
+        estimate = self.affinity.cached_tokens(reservation)
+        blocks = reservation.blocks
+        return estimate if blocks is None else self.reported.cached_tokens(reservation, blocks, estimate)
+
     def pick(self, reservation: Reservation, cost: CostModel, now: float) -> ReplicaLoad | None:
         """The best replica with room, if any. It notes on the reservation what that replica has cached."""
         if not self._open and not self._barred:
             return None
-        hashed = cached = self.affinity.cached_tokens(reservation)
+        hashed = cached = self.cached_tokens(reservation)
         if reservation.session is not None and (home := self.affinity.home(reservation.session)) is not None:
             # Hashes miss a history that was edited. A hint comes from the client, so it lowers no bill.
             cached = hashed | {home: max(hashed.get(home, 0.0), _HINTED_SHARE * reservation.prompt_tokens)}

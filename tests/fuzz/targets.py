@@ -21,6 +21,9 @@ from gateway.errors import Api, GatewayError
 from gateway.http.listener import Listener
 from gateway.http.sse import SseFramer, payload
 from gateway.http.upstream import Connection, Upstream
+from gateway.kv_events.events import UnreadableBatch, read_batch
+from gateway.kv_events.index import MAX_BLOCKS, BlockIndex
+from gateway.kv_events.sources import NoSources, read_sources
 from gateway.settings import LimitSettings
 from gateway.side_calls import SideCalls
 from gpu_health.passive.kernel_log import KernelLogParser, looks_like_kernel_log
@@ -29,6 +32,7 @@ from model_units.metrics_page import read_kv_tokens
 from model_units.traces import TraceError
 from model_units.traces.formats import parse_trace
 from tests.gateway.apis.agent_requests import AGENTS_SDK, CLAUDE_CODE, CODEX
+from tests.gateway.kv_events import batches
 
 CAPTURES = Path(__file__).parents[1] / "loadtests" / "engine" / "captures"
 BREAK = b"\0"  # in an input, where one read ends, or one leg of an answer
@@ -277,6 +281,16 @@ def kernel_lines(data):
     assert all(event.code >= 0 for event in parser.events(text))
 
 
+def kv_events(data):
+    index = BlockIndex()
+    with contextlib.suppress(UnreadableBatch):
+        for event in read_batch(data):
+            list(index.apply(event))
+    assert len(index) <= min(len(data), MAX_BLOCKS)
+    with contextlib.suppress(NoSources):
+        assert all(each.host == "own" and 0 < each.port < 2**16 for each in read_sources(data, "own"))
+
+
 def _legs(number, stream):
     """Cut after each event, and then taken up from there or begun again."""
     events = [event + b"\n\n" for event in stream.split(b"\n\n") if event]
@@ -318,6 +332,15 @@ _KERNEL = [
     b"Jan  5 10:00:00 node kernel: NVRM: The NVIDIA GPU 0000:3b:00.0\nNVRM: fallen off the bus and is not\n",
     b"2026-01-05T10:00:00,000000+00:00 NVRM: Xid (PCI:0000:3b:00): 154, from 0x0 (None) to 0x1 (Reset)",
 ]
+_PROMPT = batches.prompt(1, 3)
+_KV_EVENTS = [
+    batches.CAPTURED[-1],
+    batches.batch(
+        *[batches.stored(_PROMPT, first) for first in (0, 1)], batches.removed(_PROMPT), batches.CLEARED
+    ),
+    batches.batch(["BlockStored", [b"a"], None, [1, 2], 2, 1, "GPU", "a", [["a"]]], ["BlockRemoved", [b"a"]]),
+    b'{"0":{"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}}',
+]
 
 SEEDS = {
     event_framing: [b"data: a\n\0\n: comment\r\n\r\0\nevent: b\ndata: c\ndata:d\n\ndata: [DONE]"],
@@ -338,4 +361,5 @@ SEEDS = {
     metrics: _METRICS,
     traces: _TRACES,
     kernel_lines: _KERNEL,
+    kv_events: _KV_EVENTS,
 }

@@ -73,6 +73,7 @@ class Metrics:
             *self._traffic(),
             *self._demand(),
             *self._fleet(),
+            *self._kv_events(),
             *self._rollouts(),
             self._problems(),
             *self._gpus(),
@@ -173,6 +174,28 @@ class Metrics:
             "restarts", "Replicas killed, by cause.", "model cause", (no_restarts | self._restarts).items()
         )
         yield counter("alerts", "Alerts in the journal.", "model alert", self._alerts.items())
+
+    def _kv_events(self) -> Iterator[Metric]:
+        models = {name: served.model for name, served in self._service.models.items()}
+        caches = [
+            ((name, replica.id), model.kv_events.status(replica))
+            for name, model in models.items()
+            for replica in model.pool.replicas.values()
+        ]
+        about = "1 while routing knows a replica's cache from its KV events, and 0 while it estimates."
+        yield gauge("kv_events_in_use", about, "model replica", ((w, c.reason is None) for w, c in caches))
+        about = "Blocks that a replica holds, by its KV events."
+        yield gauge("kv_blocks", about, "model replica", ((who, cache.blocks) for who, cache in caches))
+        gaps = (
+            ((*who, outcome), count)
+            for who, cache in caches
+            for outcome, count in (("repaired", cache.repaired_gaps), ("lost", cache.lost_gaps))
+        )
+        about = "Gaps in a replica's KV events: repaired from its replay socket, or lost."
+        yield counter("kv_event_gaps", about, "model replica outcome", gaps)
+        look_ups = (((name, o), n) for name, m in models.items() for o, n in m.kv_events.outcomes.items())
+        about = "Prompts whose token ids routing wanted: ok, failed, or skipped since no replica was free."
+        yield counter("kv_lookups", about, "model outcome", look_ups)
 
     def _rollouts(self) -> Iterator[Metric]:
         latest = {name: r for name, s in self._service.models.items() if (r := s.pool.versions.rollout)}

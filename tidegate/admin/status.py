@@ -86,6 +86,7 @@ def _replica(service: Service, served: ServedModel, replica: Replica, now: float
         "gpus": list(replica.gpus),
         "gpu_type": replica.gpu_type or None,
         "prefill_tokens_per_s": replica.traits.prefill_tokens_per_s,
+        "cache": asdict(served.model.kv_events.status(replica)),
         "orders": orders_about(served, replica),
         "actions": possible_actions(service, served, replica),
     }

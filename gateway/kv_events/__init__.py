@@ -1,0 +1,1 @@
+"""Learns what each replica's prefix cache holds from vLLM's KV events, for routing."""
