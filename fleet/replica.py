@@ -37,6 +37,13 @@ TRANSITIONS: dict[State, set[State]] = {
 """The phases that a replica may enter from each state. Suspect and draining come from flags instead."""
 
 
+@dataclass(frozen=True, slots=True)
+class PodPlacement:
+    pod: str
+    node: str | None
+    gpus: tuple[str, ...]
+
+
 class Work:
     """One request on one replica. The gateway writes it; liveness reads it."""
 
@@ -70,6 +77,7 @@ class Replica:
     max_num_seqs: int | None = None  # where it differs from the model's
     restarts: int = 0
     exit: str | None = None  # how its process ended, once it has
+    workers: tuple[PodPlacement, ...] = ()  # its other pods, where it is a group of them
 
     # Its state. The owner is `Pool`.
     phase: State = State.STARTING  # of its process

@@ -12,7 +12,7 @@ from fleet.flags import Flag
 from fleet.gpus.agent_poller import AgentPoller
 from fleet.gpus.evictor import Evictor
 from fleet.gpus.gpu_nodes import GpuNodes
-from fleet.gpus.layout import GpuLayout, WatchedModel
+from fleet.gpus.layout import GpuLayout, WatchedModel, pods_of
 from fleet.gpus.preflight import run_preflight
 from fleet.gpus.quarantine_policy import QuarantinePolicy
 from fleet.gpus.quarantine_records import GpuKey, Quarantine, QuarantineRecords, RestartRecord
@@ -134,11 +134,11 @@ class GpuController:
         if cause not in RESTART_WEIGHTS:
             return
         layout, now = self.layout(), time.time()
-        use = next((use for use in layout.uses if use.replica is replica and use.certain), None)
-        if use is None:
+        uses = (use for use in layout.uses if use.replica is replica and use.certain)
+        if not (gpus := frozenset(key for use in uses for key in use.gpus)):
             return
-        self.records.add_restart(RestartRecord(now, cause, model, use.gpus))
-        for key in sorted(use.gpus):
+        self.records.add_restart(RestartRecord(now, cause, model, gpus))
+        for key in sorted(gpus):
             if why := why_suspected(key, self.records.recent_restarts(now)):
                 quarantine = Quarantine(layout.gpus[key], why, now, self._agent_time(key.node))
                 self._policy.quarantine_gpu(key, quarantine, layout, self._free(layout))
@@ -185,13 +185,15 @@ class GpuController:
     def _nodes_in_use(self) -> set[str]:
         """The Kubernetes nodes that hold a replica or a quarantined GPU."""
         pools = (model.pool for model in self.models.values() if model.kind == "kubernetes")
-        names = {replica.node for pool in pools for replica in pool.replicas.values() if replica.node}
+        replicas = (replica for pool in pools for replica in pool.replicas.values())
+        names = {pod.node for replica in replicas for pod in pods_of(replica) if pod.node}
         return names | {key.node for key in self.records.quarantines()} - {HERE}
 
     def _assign_pods(self) -> None:
         for model in self.models.values():
             if isinstance(model.provider, KubernetesProvider):
-                for name in {replica.node for replica in model.pool.replicas.values() if not replica.gpus}:
+                pods = (pod for replica in model.pool.replicas.values() for pod in pods_of(replica))
+                for name in {pod.node for pod in pods if not pod.gpus}:
                     if name and (node := self.agents.nodes.get(name)) and node.report.pods:
                         model.provider.assign_gpus(name, dict(node.report.pods))
 

@@ -37,8 +37,18 @@ class EvictionFacts:
     def must_leave(self, use: GpuUse) -> bool:
         return self.is_displaced(use) or use.replica in self.outgoing
 
+    def worst_of_each_replica(self, uses: Sequence[GpuUse]) -> list[GpuUse]:
+        """A group stays or leaves whole, so its worst-placed pod decides."""
+        worst: dict[Replica, GpuUse] = {}
+        for use in uses:
+            if worst.setdefault(use.replica, use) is not use:
+                pair = worst[use.replica], use
+                worst[use.replica] = max(pair, key=lambda one: (self.is_faulty(one), self.is_displaced(one)))
+        return list(worst.values())
+
 
 def plan_evictions(uses: Sequence[GpuUse], facts: EvictionFacts) -> Iterator[tuple[GpuUse, Eviction]]:
+    uses = facts.worst_of_each_replica(uses)
     hit = [use for use in uses if facts.must_leave(use)]
     # Each model keeps one ready replica, even on a faulty GPU. The best one comes last.
     ready = (use for use in uses if use.replica.state is State.READY)

@@ -37,7 +37,7 @@ class Evictor:
             if model.may_act:
                 self._pass_on_outgoing(model)
         facts = self._facts(layout, EvictionFacts(quarantines.keys(), spare, notices.keys()), nodes)
-        for use in layout.uses:
+        for use in facts.worst_of_each_replica(layout.uses):
             if (
                 use.model.may_act
                 and use.replica not in facts.outgoing
@@ -58,7 +58,8 @@ class Evictor:
             # It waits for the taint, which decides whether the pod can be replaced.
             elif not (nodes and use.model.kind == "kubernetes" and nodes.awaits_taint(use.node)):
                 key, whose = min(use.gpus & quarantines.keys()), "its" if use.certain else "its node's"
-                reason = f"{whose} GPU {key.name} is quarantined: {quarantines[key].reason}"
+                gpu = f"GPU {key.name} of {key.node}" if use.replica.workers else f"GPU {key.name}"
+                reason = f"{whose} {gpu} is quarantined: {quarantines[key].reason}"
                 self._evict(use, eviction, Flag.GPU_FAULT, reason, now)
 
     def _facts(self, layout: GpuLayout, known: EvictionFacts, nodes: GpuNodes | None) -> EvictionFacts:
@@ -70,9 +71,9 @@ class Evictor:
             if provider.is_kept_off_its_node(replica, nodes.taints(use.node)):
                 movable.add(replica)
             elif nodes.is_closed(use.node):
-                tolerating.add(replica)
-                if replica not in self._tolerating:
+                if replica not in self._tolerating | tolerating:
                     _alert_on_toleration(use)
+                tolerating.add(replica)
             withheld = sum(map(_is_withheld, use.model.pool.replicas.values()))
             if provider.count - withheld <= 1 and provider.room() != 0:
                 sole.add(use.model)

@@ -1,7 +1,7 @@
 """A snapshot of which replica is on which GPU. It matches the GPU names of providers, agents and records."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fleet.gpus.agent_poller import NodeAgent
@@ -10,7 +10,7 @@ from fleet.gpus.settings import HERE, GpuHealthSettings, node_of
 from fleet.pool import Pool
 from fleet.provider import Provider
 from fleet.providers.settings import Kind
-from fleet.replica import Replica
+from fleet.replica import PodPlacement, Replica
 from gpu_health.verdict import Gpu, Report, pci_address
 
 
@@ -28,11 +28,18 @@ class WatchedModel:
 
 @dataclass(frozen=True, slots=True)
 class GpuUse:
+    """A replica's use of one node. A group has one for each of its pods."""
+
     model: WatchedModel
     replica: Replica
     node: str
     gpus: frozenset[GpuKey]
     certain: bool  # if not, it may be on any of `gpus`
+
+
+def pods_of(replica: Replica) -> tuple[PodPlacement, ...]:
+    """Of a replica on Kubernetes."""
+    return PodPlacement(replica.id, replica.node, replica.gpus), *replica.workers
 
 
 class GpuLayout:
@@ -59,9 +66,10 @@ class GpuLayout:
             for name, gpus in agent.replicas.items()
         }
         located = [
-            (model, replica, *self._place(model, replica))
+            (model, replica, node, gpus)
             for model in models
             for replica in model.pool.replicas.values()
+            for node, gpus in self._places(model, replica)
         ]
         self._sharing = Counter(node for _, _, node, _ in located)
         self.uses = [
@@ -99,16 +107,20 @@ class GpuLayout:
             self.on(node)[key := GpuKey(node, gpu.name)] = gpu
         return key
 
-    def _place(self, model: WatchedModel, replica: Replica) -> tuple[str, Sequence[str]]:
+    def _places(self, model: WatchedModel, replica: Replica) -> Iterator[tuple[str, Sequence[str]]]:
         if model.kind == "urls":
-            return self._listed.get(replica.id, (node_of(replica.url), ()))
-        if model.kind == "command":
-            return (HERE if replica.gpus else ""), replica.gpus
-        node = replica.node or ""
+            yield self._listed.get(replica.id, (node_of(replica.url), ()))
+        elif model.kind == "command":
+            yield (HERE if replica.gpus else ""), replica.gpus
+        else:
+            yield from map(self._place_pod, pods_of(replica))
+
+    def _place_pod(self, placed: PodPlacement) -> tuple[str, Sequence[str]]:
+        node = placed.node or ""
         # A name that the agent does not use, such as a MIG instance's, says nothing of the GPU.
-        if replica.gpus and all(self.find(node, name) for name in replica.gpus):
-            return node, replica.gpus
-        labelled = (gpu for gpu in self.on(node).values() if (gpu.pod or "").endswith(f"/{replica.id}"))
+        if placed.gpus and all(self.find(node, name) for name in placed.gpus):
+            return node, placed.gpus
+        labelled = (gpu for gpu in self.on(node).values() if (gpu.pod or "").endswith(f"/{placed.pod}"))
         return node, [gpu.name for gpu in labelled]
 
     def _use_of(self, model: WatchedModel, replica: Replica, node: str, names: Sequence[str]) -> GpuUse:

@@ -52,7 +52,7 @@ class QuarantinePolicy:
                 self.quarantine_gpu(key, Quarantine(gpu, _reason(faults[0]), now, now), layout, free)
 
     def _faults(self, key: GpuKey, gpu: Gpu, report: Report) -> list[Finding]:
-        """The faults that rule out serving. A dead InfiniBand port does not: a replica uses one node."""
+        """The faults that rule out serving. A dead InfiniBand port does not: most replicas use one node."""
         faults = WorkloadPolicy.SERVING.faults(report, gpu.name) if report.findings else []
         return [fault for fault in faults if (fault.time or 0) > self._records.cleared_until(key)]
 

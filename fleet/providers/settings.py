@@ -1,5 +1,6 @@
 """A model's `replicas:` section: addresses, a command or a Kubernetes workload."""
 
+import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -10,7 +11,9 @@ from fleet.providers.command.registry.references import aliases_in
 from fleet.settings import Duration, Settings
 
 Kind = Literal["urls", "command", "kubernetes"]
+WorkloadKind = Literal["Deployment", "StatefulSet", "LeaderWorkerSet"]
 
+_DNS_NAME = re.compile(r"(?=.{1,254}$)(?![\d.]+$)[\w-]{1,63}(\.[\w-]{1,63})*\.?")
 _ONLY_WITH: dict[str, Kind] = {
     "version": "urls",
     "env": "command",
@@ -75,6 +78,24 @@ class UrlSettings(Settings):
     """Its own version, where that differs from `replicas.version`."""
     role: Role = "decode"
     """`prefill` makes it one of the replicas that only read long prompts, for the others to decode."""
+    dns: bool = False
+    """Its host is a DNS name, and each address of that name is a replica with these settings."""
+    dns_poll_s: Duration = Field(default=5.0, ge=0.1, le=3600)
+    """With `dns`: the time between look-ups."""
+
+    @model_validator(mode="after")
+    def _can_be_looked_up(self) -> Self:
+        parts = urlsplit(self.url)
+        if not self.dns and self.dns_poll_s != type(self).model_fields["dns_poll_s"].default:
+            raise ValueError("`dns_poll` goes only with `dns: true`")
+        if self.dns and not _DNS_NAME.fullmatch(parts.hostname or ""):
+            raise ValueError(f"`dns` needs a DNS name, and {parts.hostname} is not one")
+        if self.dns and parts.scheme == "https":
+            raise ValueError(
+                "`dns` cannot go with https: each replica is called by its address, "
+                "which a certificate for the name does not cover"
+            )
+        return self
 
 
 Url = Annotated[UrlSettings, or_its_url(UrlSettings)]
@@ -87,13 +108,23 @@ class KubernetesSettings(Settings):
     """The Deployment whose pods are the replicas."""
     statefulset: Name | None = None
     """The StatefulSet whose pods are the replicas, in place of `deployment`."""
+    leaderworkerset: Name | None = None
+    """The LeaderWorkerSet whose groups of pods are the replicas, in place of `deployment`."""
     port: int = Field(default=8000, ge=1, le=65535)
-    """The port that each pod serves on."""
+    """The port that each pod serves on, or each group's leader."""
+
+    @property
+    def kind(self) -> WorkloadKind:
+        return "Deployment" if self.deployment else "StatefulSet" if self.statefulset else "LeaderWorkerSet"
+
+    @property
+    def name(self) -> str:
+        return self.deployment or self.statefulset or self.leaderworkerset or ""
 
     @model_validator(mode="after")
     def _names_one_workload(self) -> Self:
-        if (self.deployment is None) == (self.statefulset is None):
-            raise ValueError("give exactly one of `deployment` and `statefulset`")
+        if [self.deployment, self.statefulset, self.leaderworkerset].count(None) != 2:
+            raise ValueError("give exactly one of `deployment`, `statefulset` and `leaderworkerset`")
         return self
 
 
@@ -101,7 +132,7 @@ class ReplicasSettings(Settings):
     """Exactly one of `urls`, `command` and `kubernetes`."""
 
     urls: list[Url] | None = Field(default=None, min_length=1)
-    """Replicas that something else runs: an address each, or `{url, capacity, max_num_seqs, version}`."""
+    """Replicas that something else runs: an address each, or a mapping with `url` and other settings."""
     version: Word = "1"
     """With `urls`: change it when the weights change. Answers continue only within one version."""
 
@@ -119,7 +150,7 @@ class ReplicasSettings(Settings):
     """With `models:/NAME@ALIAS` in `command` or `env`: how often to ask MLflow where the alias points."""
 
     kubernetes: KubernetesSettings | None = None
-    """A Deployment or StatefulSet that already exists."""
+    """A Deployment, StatefulSet or LeaderWorkerSet that already exists."""
 
     @property
     def kind(self) -> Kind:

@@ -81,6 +81,20 @@ def test_rights_reach_only_the_workloads_that_the_config_names(render, tmp_path)
 
 
 @on_helm
+def test_a_leaderworkerset_gets_rights_in_its_own_api_group_and_none_in_apps(render):
+    models = {"m": {"replicas": {"kubernetes": {"namespace": "team", "leaderworkerset": "big"}}}}
+    role = render(config={"models": models}, example={"enabled": False})["Role", "team", "serving-tidegate"]
+    assert [
+        (*rule["apiGroups"], *rule["resources"], *rule["resourceNames"], *rule["verbs"])
+        for rule in role["rules"]
+        if rule["apiGroups"] not in ([""], ["autoscaling"])
+    ] == [
+        ("leaderworkerset.x-k8s.io", "leaderworkersets", "big", "list", "watch"),
+        ("leaderworkerset.x-k8s.io", "leaderworkersets/scale", "big", "get", "patch"),
+    ]
+
+
+@on_helm
 def test_only_a_model_with_a_rollout_lets_the_gateway_change_its_deployment(render):
     models = {name: {"replicas": {"kubernetes": {"namespace": name, "deployment": "m"}}} for name in "ab"}
     models["b"]["rollout"] = {}

@@ -12,7 +12,7 @@ SIMULATIONS = ("autoscaler/replay/",)  # they stand in for every owner
 COPIERS = ("tidegate/peers/status_follower.py", "tidegate/peers/relayed.py")
 
 OWNERS = {
-    "id url version started_at node gpus gpu_type capacity max_num_seqs restarts exit": (
+    "id url version started_at node gpus gpu_type capacity max_num_seqs restarts exit workers": (
         "fleet/providers/",
         "fleet/pool.py",
         *COPIERS,

@@ -84,6 +84,7 @@ def _replica(service: Service, served: ServedModel, replica: Replica, now: float
         "version": replica.version,
         "node": replica.node,
         "gpus": list(replica.gpus),
+        "workers": [asdict(worker) for worker in replica.workers],
         "gpu_type": replica.gpu_type or None,
         "prefill_tokens_per_s": replica.traits.prefill_tokens_per_s,
         "cache": asdict(served.model.kv_events.status(replica)),

@@ -116,8 +116,8 @@ class ModelSettings(ServingSettings):
             raise ValueError("say what serves it, such as `replicas: {urls: [http://127.0.0.1:8000]}`")
         if self.rollout and self.replicas is None:
             raise ValueError("`rollout` needs `replicas`: a hosted provider has no versions to compare")
-        if self.rollout and self.replicas and (workload := self.replicas.kubernetes) and workload.statefulset:
-            raise ValueError("`rollout` needs a `deployment`: a StatefulSet cannot be paused or undone")
+        if self.rollout and self.replicas and (owner := self.replicas.kubernetes) and not owner.deployment:
+            raise ValueError(f"`rollout` needs a `deployment`: a {owner.kind} cannot be paused or undone")
         if self.adapters and (self.replicas is None or self.engine != "vllm"):
             raise ValueError("`adapters` needs `replicas` that run vLLM")
         if self.hosted and self.replicas and not self.hosted.when:

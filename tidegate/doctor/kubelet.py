@@ -22,6 +22,14 @@ def judge_probes(container: Json) -> list[Check]:
     return faults or [Check("kubelet", Result.OK, "no probe of the kubelet's would kill it under load")]
 
 
+def judge_worker_probes(container: Json) -> list[Check]:
+    probes = ("startupProbe", "livenessProbe", "readinessProbe")
+    over_http = [name for name in probes if "httpGet" in container.get(name, {})]
+    evidence = f"its workers have an HTTP {' and '.join(over_http)}, which a headless worker never passes"
+    remedy = "Put the probes in a `leaderTemplate`, and give the `workerTemplate` none."
+    return [Check("kubelet", Result.WARNING, evidence, remedy)] if over_http else []
+
+
 def _judge_liveness(probe: Json) -> Check:
     asks = " ".join([probe.get("httpGet", {}).get("path", ""), *probe.get("exec", {}).get("command", ())])
     if any(word in asks for word in _INFERENCE):

@@ -7,13 +7,14 @@ from typing import Any
 from fleet.endpoint import Endpoint
 from fleet.journal import Journal
 from fleet.provider import ProviderError
-from fleet.providers.kubernetes.cluster import Cluster, Json
-from fleet.providers.kubernetes.objects import serving_container
-from fleet.providers.settings import KubernetesSettings
+from fleet.providers import dns
+from fleet.providers.kubernetes.cluster import Cluster, ClusterError
+from fleet.providers.kubernetes.objects import Workload, serving_container, workloads_path
+from fleet.providers.settings import KubernetesSettings, UrlSettings
 from fleet.replica import State
 from tidegate.config.schema import Config, ModelSettings
 from tidegate.doctor.finding import Check, Result
-from tidegate.doctor.kubelet import judge_probes
+from tidegate.doctor.kubelet import judge_probes, judge_worker_probes
 from tidegate.doctor.replica_checks import check_replica
 from tidegate.doctor.replica_client import ReplicaClient
 from tidegate.doctor.slots import judge_command
@@ -62,16 +63,35 @@ async def check_config(config: Config, running: ModelStatuses, fill: bool) -> As
         if (replicas := settings.replicas) is None:
             continue
         endpoint = settings.endpoint(name, settings.engine)
+        entries, look_ups = await _look_up(replicas.urls or ())
         clients = [
             ReplicaClient(entry.url, endpoint, entry.max_num_seqs or settings.max_num_seqs)
-            for entry in replicas.urls or ()
+            for entry in entries
         ]
         if not clients and name in running:
             clients = [replace(client, command_is_known=True) for client in _clients(running[name], endpoint)]
-        if findings := await _check_settings(settings):
+        if findings := [*await _check_settings(settings), *look_ups]:
             yield TargetFindings(name, "its config", findings)
         async for checked in _check_each(name, clients, fill):
             yield checked
+
+
+async def _look_up(urls: Sequence[UrlSettings]) -> tuple[list[UrlSettings], list[Check]]:
+    """An entry for each replica, and a finding for each DNS name."""
+    entries, findings = {entry.url: entry for entry in urls if not entry.dns}, []
+    for entry in (entry for entry in urls if entry.dns):
+        look_up = dns.start_look_up(host := dns.host_of(entry))
+        try:
+            addresses = await dns.finish_look_up(host, look_up)
+        except ProviderError as error:
+            look_up.cancel()
+            remedy = "Check the name, and run this where the gateway runs."
+            findings.append(Check("dns", Result.PROBLEM, str(error), remedy))
+            continue
+        findings.append(Check("dns", Result.OK, f"{host} stands for {', '.join(addresses)}"))
+        for found in dns.at_addresses(entry, addresses):
+            entries.setdefault(found.url, found)
+    return list(entries.values()), findings
 
 
 async def _check_settings(settings: ModelSettings) -> list[Check]:
@@ -82,13 +102,26 @@ async def _check_settings(settings: ModelSettings) -> list[Check]:
     if replicas and replicas.command:
         findings += _check_command(replicas.command, settings)
     if replicas and replicas.kubernetes:
-        try:
-            container = await _container(replicas.kubernetes)
-        except ProviderError as error:
-            remedy = "Check the workload's name, and that KUBECONFIG's account may list it."
-            return [*findings, Check("kubelet", Result.UNKNOWN, str(error), remedy)]
-        command = [*container.get("command", ()), *container.get("args", ())]
-        findings += [*_check_command(command, settings), *judge_probes(container)]
+        findings += await _check_workload(replicas.kubernetes, settings)
+    return findings
+
+
+async def _check_workload(named: KubernetesSettings, settings: ModelSettings) -> list[Check]:
+    try:
+        workload = await _read_workload(named)
+    except ProviderError as error:
+        if isinstance(error, ClusterError) and error.status == 404:
+            evidence = f"the cluster does not know the kind {named.kind}"
+            return [Check("workload", Result.PROBLEM, evidence, "Install its definition and controller.")]
+        remedy = "Check the workload's name, and that KUBECONFIG's account may list it."
+        return [Check("kubelet", Result.UNKNOWN, str(error), remedy)]
+    if workload.unsupported:
+        return [Check("workload", Result.PROBLEM, workload.unsupported, "Create it again without that.")]
+    container = serving_container(workload.template["spec"], named.port)
+    command = [*container.get("command", ()), *container.get("args", ())]
+    findings = [*_check_command(command, settings), *judge_probes(container)]
+    if workload.group_size > 1:
+        findings += judge_worker_probes(serving_container(workload.worker_template["spec"], named.port))
     return findings
 
 
@@ -97,19 +130,17 @@ def _check_command(command: Sequence[str], settings: ModelSettings) -> list[Chec
     return findings + judge_vllm_flags(command) if settings.engine == "vllm" else findings
 
 
-async def _container(workload: KubernetesSettings) -> Json:
+async def _read_workload(named: KubernetesSettings) -> Workload:
     """Lists the workload, because the gateway's service account may list workloads but not get one."""
     cluster = await Cluster.connect(Journal())
-    kind = "statefulsets" if workload.statefulset else "deployments"
-    name = workload.statefulset or workload.deployment
-    path = f"/apis/apps/v1/namespaces/{workload.namespace or cluster.namespace}/{kind}"
+    name, path = named.name, workloads_path(named, named.namespace or cluster.namespace)
     try:
         found = (await cluster.get(path, fieldSelector=f"metadata.name={name}"))["items"]
     finally:
         cluster.close()
     if not found:
         raise ProviderError(f"there is no {name} in {path}")
-    return serving_container(found[0]["spec"]["template"]["spec"], workload.port)
+    return Workload.of(found[0])
 
 
 def _clients(model: ModelStatuses, endpoint: Endpoint) -> list[ReplicaClient]:

@@ -53,13 +53,14 @@ def current_fleet(
     told, is_assumed = [], False
     for name, model in outcome.models.items():
         settings = config.models[name] if config else None
+        urls = settings.replicas.urls if settings and settings.replicas else None
         replicas: float
         if name in have:
             replicas, source = have[name], "by --have"
         elif name in replica_seconds:
             replicas, source = replica_seconds[name] / outcome.duration_s, "on average in Prometheus"
-        elif settings and settings.replicas and settings.replicas.urls:
-            replicas, source = len(settings.replicas.urls), "in replicas.urls"
+        elif urls and not any(entry.dns for entry in urls):
+            replicas, source = len(urls), "in replicas.urls"
         else:
             replicas, source, is_assumed = model.static_replicas, "assumed for its peak", True
         profiles = settings.profiles if settings else {}

@@ -22,7 +22,7 @@ ALERTS_WITH_A_STATE = frozenset({
     "quarantined", "mass_hang", "restart_budget", "restart_failed", "probe_rejected", "slow_replica",
     "replica_flapping", "rival_autoscaler", "api_server_away", "kubernetes_refused", "workload_missing",
     "workload_stuck", "pod_stuck", "gpu_quarantined", "gpu_quarantine_capped", "gpu_unknown", "state_file",
-    "rolled_back",
+    "rolled_back", "workload_unsupported",
 })  # fmt: skip
 """A rule here reads the cause of each of these. Any other alert is a problem for `RECENT_ALERT_S`."""
 

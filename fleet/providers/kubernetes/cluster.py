@@ -6,9 +6,7 @@ because building the client's models would take the interpreter from the relay f
 
 import asyncio
 import os
-import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -16,9 +14,9 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from fleet.futures import run_into
 from fleet.journal import Journal
 from fleet.provider import ProviderError
+from fleet.providers.threads import in_thread
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -67,7 +65,7 @@ class Cluster:
     @classmethod
     async def connect(cls, journal: Journal, kubeconfig: Path | None = None) -> Self:
         """Uses KUBECONFIG if it is set, else the pod's ServiceAccount, else ~/.kube/config."""
-        return await _in_thread(lambda: cls(*_load_credentials(kubeconfig), journal))
+        return await in_thread(lambda: cls(*_load_credentials(kubeconfig), journal))
 
     async def get(self, path: str, **query: object) -> Json:
         return await self._call(lambda: _decode(self._request("GET", path, query).data))
@@ -120,7 +118,7 @@ class Cluster:
         batches = _batches(response)
         try:
             yield []  # says that the server has accepted the watch
-            while (batch := await _in_thread(lambda: next(batches, None))) is not None:
+            while (batch := await in_thread(lambda: next(batches, None))) is not None:
                 yield batch
         finally:
             with suppress(Exception):  # wakes the reading thread; fails if the watch has ended
@@ -131,7 +129,7 @@ class Cluster:
 
     async def _call(self, call: Callable[[], T]) -> T:
         try:
-            result = await _in_thread(call)
+            result = await in_thread(call)
         except ClusterError as error:
             if self.problem and error.status in (401, 403):
                 # A server that is starting refuses everyone until it has read the roles.
@@ -232,10 +230,3 @@ def _batches(response: Any) -> Iterator[list[Json]]:
             yield [_decode(line) for line in lines if line]
     except (HTTPError, OSError):
         response.close()  # the next call finds out whether the server has gone
-
-
-async def _in_thread(call: Callable[[], T]) -> T:
-    """A thread of its own, so that calls that hang hold up neither the lease nor the process's exit."""
-    future: Future[T] = Future()
-    threading.Thread(target=run_into, args=(future, call), name="kubernetes", daemon=True).start()
-    return await asyncio.wrap_future(future)

@@ -34,6 +34,7 @@ class Informer(Generic[T]):
         self.query = query
         self.listed = False
         self.refusal: str | None = None  # why the server will not show them, such as a missing right
+        self.unknown_resource = False  # the refusal is that the server has no such kind of object
         self.tried = asyncio.Event()
         self._cluster, self._path, self._parse, self._on_change = cluster, path, parse, on_change
         self._poll_s = poll_s
@@ -53,7 +54,7 @@ class Informer(Generic[T]):
             except ClusterError as error:
                 version = ""  # after a 410 it must list again, and after an outage that is the surest
                 if error.status in (400, 401, 403, 404):
-                    self.refusal = str(error)
+                    self.refusal, self.unknown_resource = str(error), error.status == 404
                     self._on_change()
             except Exception:
                 version = ""

@@ -7,6 +7,7 @@ from typing import Self
 from fleet.providers.command import flags
 from fleet.providers.kubernetes.cluster import Json
 from fleet.providers.kubernetes.nodes import Toleration
+from fleet.providers.settings import KubernetesSettings
 from gpu_health.passive.pods import is_gpu
 
 DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
@@ -15,6 +16,9 @@ PAUSED = "tidegate/paused"
 UNDONE = "tidegate/undone"  # the version that was undone, a dot, and the version that was restored
 
 _TEMPLATE_HASH = "pod-template-hash"
+_LWS = "leaderworkerset.sigs.k8s.io"
+# A leader's `controller-revision-hash` differs from its workers', so the LeaderWorkerSet's label comes first.
+_VERSION_LABELS = (f"{_LWS}/template-revision-hash", _TEMPLATE_HASH, "controller-revision-hash")
 _WAITS_THAT_PASS = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 _OPERATORS = {"In": "{key} in ({values})", "NotIn": "{key} notin ({values})", "Exists": "{key}"}
 
@@ -39,21 +43,26 @@ class Pod:
     gpu_count: int = 0
     max_num_seqs: int | None = None
     tolerations: tuple[Toleration, ...] = ()
+    # The rest matter only in a LeaderWorkerSet.
+    group_size: int = 1
+    leader: str | None = None  # of a worker: its leader's name
+    workers: tuple["Pod", ...] = ()  # of a leader
 
     @classmethod
     def of(cls, pod: Json, port: int) -> Self:
         metadata, status = pod["metadata"], pod.get("status", {})
-        labels = metadata.get("labels", {})
+        labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
         container = serving_container(pod["spec"], port)
         states = {each["name"]: each for each in status.get("containerStatuses", ())}
         state = states.get(container["name"], {})
         conditions = {each["type"]: each for each in status.get("conditions", ())}
-        ip, cost = status.get("podIP", ""), metadata.get("annotations", {}).get(DELETION_COST, "0")
+        ip, cost = status.get("podIP", ""), annotations.get(DELETION_COST, "0")
+        size = annotations.get(f"{_LWS}/size", "")
         return cls(
             uid=metadata["uid"],
             name=metadata["name"],
             workload=_workload(metadata),
-            version=labels.get(_TEMPLATE_HASH) or labels.get("controller-revision-hash", ""),
+            version=next(filter(None, map(labels.get, _VERSION_LABELS)), ""),
             node=pod["spec"].get("nodeName"),
             url=ip and url_at(ip, port),
             phase=status.get("phase", "Pending"),
@@ -68,7 +77,13 @@ class Pod:
             gpu_count=_gpus(container),
             max_num_seqs=flags.max_num_seqs([*container.get("command", ()), *container.get("args", ())]),
             tolerations=tuple(map(Toleration.of, pod["spec"].get("tolerations", ()))),
+            group_size=int(size) if size.isdecimal() else 1,
+            leader=annotations.get(f"{_LWS}/leader-name"),
         )
+
+    @property
+    def members(self) -> tuple["Pod", ...]:
+        return self, *self.workers
 
     @property
     def finished(self) -> bool:
@@ -93,10 +108,13 @@ class Workload:
     first_ordinal: int = 0
     rolling: bool = False  # some pods are not yet of the newest template
     stuck: str | None = None
+    unsupported: str | None = None  # why Tidegate cannot use it
+    template: Json = field(default_factory=dict)  # of the pods that serve
+    worker_template: Json = field(default_factory=dict)
+    group_size: int = 1
     # The rest matter only for a Deployment.
     resource_version: str = ""
     labels: dict[str, str] = field(default_factory=dict)
-    template: Json = field(default_factory=dict)
     paused: bool = False
     observed: bool = True  # its controller has acted on the latest spec
     rolling_update: Json | None = None  # None for the strategy Recreate
@@ -105,17 +123,25 @@ class Workload:
     @classmethod
     def of(cls, workload: Json) -> Self:
         metadata, spec, status = workload.get("metadata", {}), workload["spec"], workload.get("status", {})
-        problems = [
-            each.get("message", each["type"])
-            for each in status.get("conditions", ())
-            if (each["type"], each["status"]) in (("ReplicaFailure", "True"), ("Progressing", "False"))
-        ]
+        if group := spec.get("leaderWorkerTemplate"):
+            identity = spec.get("groupIdentity", "Ordinal")
+            return cls(
+                selector=f"{_LWS}/name={metadata['name']}",
+                replicas=spec.get("replicas", 1),
+                stuck=_messages(status, ("Degraded", "True")),  # `Progressing` is false whenever all is well
+                unsupported=None
+                if identity == "Ordinal"
+                else f"its groupIdentity is {identity}, not Ordinal",
+                template=group.get("leaderTemplate") or group["workerTemplate"],
+                worker_template=group["workerTemplate"],
+                group_size=group.get("size", 1),
+            )
         return cls(
             selector=_selector(spec["selector"]),
             replicas=spec.get("replicas", 0),
             first_ordinal=spec.get("ordinals", {}).get("start", 0),
             rolling=status.get("updatedReplicas", 0) < status.get("replicas", 0),
-            stuck="; ".join(problems) or None,
+            stuck=_messages(status, ("ReplicaFailure", "True"), ("Progressing", "False")),
             resource_version=metadata.get("resourceVersion", ""),
             labels=metadata.get("labels", {}),
             template=_without_hash(spec.get("template", {})),
@@ -124,6 +150,16 @@ class Workload:
             rolling_update=spec.get("strategy", {}).get("rollingUpdate"),
             progress_deadline_s=spec.get("progressDeadlineSeconds", 600),
         )
+
+    @property
+    def gpu_count(self) -> int:
+        """Of one replica, with all its workers."""
+        return _template_gpus(self.template) + (self.group_size - 1) * _template_gpus(self.worker_template)
+
+    @property
+    def names_a_node(self) -> bool:
+        """Such a pod skips the scheduler, and so ignores taints."""
+        return any(each.get("spec", {}).get("nodeName") for each in (self.template, self.worker_template))
 
     @property
     def paused_by_tidegate(self) -> bool:
@@ -169,6 +205,11 @@ class ReplicaSet:
         )
 
 
+def workloads_path(settings: KubernetesSettings, namespace: str) -> str:
+    group = "leaderworkerset.x-k8s.io" if settings.leaderworkerset else "apps"
+    return f"/apis/{group}/v1/namespaces/{namespace}/{settings.kind.lower()}s"
+
+
 def url_at(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -182,6 +223,12 @@ def _without_hash(template: Json) -> Json:
     metadata = template.get("metadata", {})
     labels = {key: value for key, value in metadata.get("labels", {}).items() if key != _TEMPLATE_HASH}
     return template | {"metadata": metadata | {"labels": labels}}
+
+
+def _messages(status: Json, *troubles: tuple[str, str]) -> str | None:
+    """Of the conditions that have one of these types and statuses."""
+    found = (each for each in status.get("conditions", ()) if (each["type"], each["status"]) in troubles)
+    return "; ".join(each.get("message", each["type"]) for each in found) or None
 
 
 def _pods(amount: int | str, count: int) -> float:
@@ -212,8 +259,13 @@ def _serves(container: Json, port: int) -> bool:
 
 def _gpus(container: Json) -> int:
     limits = container.get("resources", {}).get("limits", {})
-    counts = (count for name, count in limits.items() if is_gpu(name))
+    # A custom resource keeps a number as a number, where a pod has text.
+    counts = (str(count) for name, count in limits.items() if is_gpu(name))
     return sum(int(count) for count in counts if count.isdecimal())
+
+
+def _template_gpus(template: Json) -> int:
+    return max(map(_gpus, template.get("spec", {}).get("containers", ())), default=0)
 
 
 def _exit(container: Json) -> str | None:

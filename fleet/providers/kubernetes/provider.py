@@ -1,8 +1,8 @@
-"""Scales one Deployment or StatefulSet, and restarts its pods."""
+"""Scales one Deployment, StatefulSet or LeaderWorkerSet, and restarts its pods."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from fleet.background_tasks import BackgroundTasks
 from fleet.pool import Pool
@@ -12,6 +12,7 @@ from fleet.providers.kubernetes.cluster import Cluster, ClusterError, Json, Lead
 from fleet.providers.kubernetes.deployment_rollout import DeploymentRollout
 from fleet.providers.kubernetes.nodes import Taint
 from fleet.providers.kubernetes.objects import DELETION_COST, Pod, Workload
+from fleet.providers.kubernetes.pod_logs import read_logs
 from fleet.providers.kubernetes.pod_sync import PodSync
 from fleet.providers.kubernetes.workload_view import WorkloadView
 from fleet.providers.settings import KubernetesSettings
@@ -21,7 +22,6 @@ _CONTROLLER_WAIT_S = 10.0
 _CACHE_LAG_S = 0.25  # the controller's view of a pod may trail ours
 _GONE_WAIT_S = 60.0
 _STUCK_AFTER_S = 5.0  # a new pod often waits a moment for the GPUs of the one that it replaces
-_LOG_TAIL_CHARS = 8192
 _FOUND = "its pod appeared"
 
 
@@ -48,12 +48,14 @@ class KubernetesProvider:
 
     @property
     def gpus_each(self) -> int | None:
-        """None until a pod has been seen."""
-        return max((pod.gpu_count for pod in self._view.pods()), default=None)
+        """Of a whole group. None while there is no pod, unless the template asks for GPUs."""
+        asked = self._view.workload.gpu_count if self._view.workload else 0
+        held = [sum(each.gpu_count for each in pod.members) for pod in self._view.pods()]
+        return max(asked, *held) if held else asked or None
 
     @property
     def count(self) -> int:
-        """The pods that the workload asks for."""
+        """The replicas that the workload asks for."""
         return self._count or 0
 
     @property
@@ -68,7 +70,7 @@ class KubernetesProvider:
     async def open(self) -> None:
         await self._view.open()
         self._loops.start(self._tick())
-        if not self._view.stateful:
+        if not self._view.ordered:
             self._loops.start(self._rollout.run())
 
     async def close(self, keep_replicas: bool) -> None:
@@ -83,14 +85,17 @@ class KubernetesProvider:
 
     def has_ending_pod_on(self, node: str) -> bool:
         """Such a pod has left the pool, and may still hold its GPUs."""
-        return any(pod.node == node and pod.terminating and not pod.finished for pod in self._view.pods())
+        return any(pod.node == node for pod in self._view.ending())
 
-    def is_kept_off_its_node(self, replica: Replica, taints: Iterable[Taint]) -> bool:
-        """Whether the node's taints would keep this pod's replacement away."""
+    def is_kept_off_its_node(self, replica: Replica, taints: Collection[Taint]) -> bool:
+        """Whether the node's taints would keep every pod of this replica's replacement away."""
         pod, workload = self._pod_sync.pod_of(replica), self._view.workload
-        if pod is None or workload is None or workload.template.get("spec", {}).get("nodeName"):
-            return False  # a template that names a node skips the scheduler
-        return any(not any(each.tolerates(taint) for each in pod.tolerations) for taint in taints)
+        if pod is None or workload is None or workload.names_a_node:
+            return False
+        return all(
+            any(not any(each.tolerates(taint) for each in member.tolerations) for taint in taints)
+            for member in pod.members
+        )
 
     def room(self) -> int | None:
         # Pods that cannot be scheduled set no limit: they are how a cluster learns to add nodes.
@@ -99,7 +104,7 @@ class KubernetesProvider:
     def removable(self) -> list[Replica]:
         if self._why_not_resize() or self._rollout.under_way or not (workload := self._view.workload):
             return []
-        return self._pod_sync.replicas_of(sizing.removable(self._view.live(), workload, self._view.stateful))
+        return self._pod_sync.replicas_of(sizing.removable(self._view.live(), workload, self._view.kind))
 
     async def add(self, count: int, reason: str) -> None:
         """Where the controller holds pods back, they join the pool after this has returned."""
@@ -121,7 +126,7 @@ class KubernetesProvider:
             if replica in self.removable():
                 self._pod_sync.expect_end(pod, reason, replaced=False)
                 try:
-                    await (self._shrink_statefulset if self._view.stateful else self._shrink_deployment)(pod)
+                    await (self._shrink_ordered if self._view.ordered else self._shrink_deployment)(pod)
                 finally:
                     self._pod_sync.forget_end(pod)
                 return
@@ -131,19 +136,13 @@ class KubernetesProvider:
         self._require_resizable()
         raise ProviderError(
             f"{self._view.title} gives up its highest ordinal first"
-            if self._view.stateful
+            if self._view.ordered
             else f"{self._view.title} is changing its pods, so the one that would go cannot be chosen"
         )
 
     async def autopsy(self, replica: Replica) -> dict[str, object]:
-        if (pod := self._pod_sync.pod_of(replica)) is None:
-            return {}
-        path = f"{self._view.pods_path}/{pod.name}/log"
-        try:
-            tail = await self._cluster.text(path, container=pod.container, tailLines=100)
-        except ClusterError as error:
-            return {"node": pod.node, "error": f"no log: {error}"}
-        return {"node": pod.node, "log_tail": tail[-_LOG_TAIL_CHARS:]}
+        pod = self._pod_sync.pod_of(replica)
+        return await read_logs(self._cluster, self._view.pods_path, pod) if pod else {}
 
     async def kill(self, replica: Replica) -> None:
         """A quarantined pod is kept: if it were deleted, its successor would get the same GPUs."""
@@ -159,14 +158,25 @@ class KubernetesProvider:
         if (pod := self._pod_sync.pod_of(replica)) is None:
             return
         self._pod_sync.expect_end(pod, "Tidegate deleted its pod", replaced=pod.live)
+        # In the foreground, a leader outlasts its workers, so its successor cannot meet the old ones.
+        cascade = {"propagationPolicy": "Foreground"} if pod.group_size > 1 else {}
         try:
             # Not 0, which would hand its GPUs to another pod before its processes are gone.
-            await self._delete(pod, gracePeriodSeconds=1)
+            await self._delete(pod, gracePeriodSeconds=1, **cascade)
+            for worker in pod.workers:  # or each would get its whole grace period
+                await self._delete(worker, gracePeriodSeconds=1)
         except ProviderError:
             self._pod_sync.forget_end(pod)
             raise
         self._follow()
-        if not await self._view.wait(lambda: self._view.pod(pod.uid) is None, _GONE_WAIT_S):
+
+        members = pod.members
+
+        def remaining() -> list[Pod]:
+            return [member for member in members if self._view.pod(member.uid)]
+
+        if not await self._view.wait(lambda: not remaining(), _GONE_WAIT_S):
+            pod = remaining()[-1]
             raise ProviderError(
                 f"pod {pod.name} is still there {_GONE_WAIT_S:g} s after its deletion: check node {pod.node}"
             )
@@ -176,7 +186,7 @@ class KubernetesProvider:
             return f"the HorizontalPodAutoscaler {self._view.hpa} scales {self._view.title}"
         if not (self._view.workload and self._view.known):
             return f"{self._view.title} has not been found"
-        return self._cluster.problem
+        return self._view.workload.unsupported or self._cluster.problem
 
     def _require_resizable(self) -> Workload:
         if (why := self._why_not_resize()) or not self._view.workload:
@@ -188,12 +198,17 @@ class KubernetesProvider:
             self._require_resizable()
             await self._scale(lambda asked: max(asked, count))
 
-    async def _shrink_statefulset(self, pod: Pod) -> None:
+    async def _shrink_ordered(self, pod: Pod) -> None:
         count = pod.ordinal - self._require_resizable().first_ordinal
         await self._scale(lambda asked: min(asked, count))
-        # An ordered StatefulSet ends no pod while a lower one is not ready. Above the count, it stays gone.
-        await self._delete(pod)
-        await self._view.wait(lambda: not self._lives(pod), _CONTROLLER_WAIT_S)
+        # A StatefulSet may end no pod while a lower one is not ready. Above the count, the pod stays gone.
+        # A group would come back, until the LeaderWorkerSet's controller has passed the count on.
+        if self._view.kind == "StatefulSet":
+            await self._delete(pod)
+        if not await self._view.wait(lambda: not self._lives(pod), _CONTROLLER_WAIT_S):
+            raise ProviderError(
+                f"{self._view.title} was scaled to {count}, but has not removed {pod.name} yet"
+            )
 
     async def _shrink_deployment(self, pod: Pod) -> None:
         before = self._view.live()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fleet.providers.kubernetes.objects import Pod, Workload
+from fleet.providers.settings import WorkloadKind
 
 _LOWEST_COST = -(2**31)
 _PHASES = {"Pending": 0, "Unknown": 1}
@@ -17,9 +18,11 @@ def grown(asked: int, live: int, more: int) -> int:
     return max(asked, min(live, asked) + more)
 
 
-def removable(live: Sequence[Pod], workload: Workload, stateful: bool) -> list[Pod]:
-    if stateful:
-        return sorted(live, key=lambda pod: pod.ordinal)[-1:]
+def removable(live: Sequence[Pod], workload: Workload, kind: WorkloadKind) -> list[Pod]:
+    if kind != "Deployment":
+        highest = sorted(live, key=lambda pod: pod.ordinal)[-1:]
+        # A group above the count is a rolling update's surge, which a lower count would not remove.
+        return [pod for pod in highest if kind == "StatefulSet" or pod.ordinal < workload.replicas]
     # In a rollout a lower count is shared among ReplicaSets, and surplus pods are going already.
     rolling = workload.rolling and not workload.paused
     unsettled = rolling or len({pod.version for pod in live}) > 1 or len(live) > workload.replicas

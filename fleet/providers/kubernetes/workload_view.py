@@ -6,27 +6,28 @@ from contextlib import suppress
 from typing import Any
 
 from fleet.providers.kubernetes.cluster import Cluster, Json
+from fleet.providers.kubernetes.groups import leaders_with_workers
 from fleet.providers.kubernetes.informer import Informer
-from fleet.providers.kubernetes.objects import Pod, ReplicaSet, Workload
+from fleet.providers.kubernetes.objects import Pod, ReplicaSet, Workload, workloads_path
 from fleet.providers.settings import KubernetesSettings
 
 
 class WorkloadView:
     def __init__(self, cluster: Cluster, settings: KubernetesSettings, on_change: Callable[[], None]) -> None:
-        self.stateful = settings.statefulset is not None
+        self.kind, self._name = settings.kind, settings.name
         self.namespace = settings.namespace or cluster.namespace
-        self._name = settings.statefulset or settings.deployment or ""
-        kind = "StatefulSet" if self.stateful else "Deployment"
-        self.title = f"{kind} {self.namespace}/{self._name}"
+        self.title = f"{self.kind} {self.namespace}/{self._name}"
         self.pods_path = f"/api/v1/namespaces/{self.namespace}/pods"
-        self._workloads_path = f"/apis/apps/v1/namespaces/{self.namespace}/{kind.lower()}s"
+        self._workloads_path = workloads_path(settings, self.namespace)
         self.workload_path = f"{self._workloads_path}/{self._name}"
         self.scale_path = f"{self.workload_path}/scale"
         self.replica_sets_path = f"/apis/apps/v1/namespaces/{self.namespace}/replicasets"
         self.changed = asyncio.Event()  # set at the next event, and then replaced
 
         self._cluster, self._port, self._on_change = cluster, settings.port, on_change
-        self._owner = f"{kind}/{self._name}"
+        self._owner = f"{self.kind}/{self._name}"
+        # A LeaderWorkerSet runs its leaders through a StatefulSet of the same name.
+        self._pod_owner = f"StatefulSet/{self._name}" if self.ordered else self._owner
         self._workloads: Informer[Workload] | None = None
         self._autoscalers: Informer[str | None] | None = None
         self._pods: Informer[Pod] | None = None
@@ -48,6 +49,11 @@ class WorkloadView:
             informer.close()
 
     @property
+    def ordered(self) -> bool:
+        """Whether its pods have ordinals, of which it gives up the highest first."""
+        return self.kind != "Deployment"
+
+    @property
     def workload(self) -> Workload | None:
         return next(iter(self._workloads.items.values()), None) if self._workloads else None
 
@@ -62,7 +68,15 @@ class WorkloadView:
         return next(filter(None, self._autoscalers.items.values()), None) if self._autoscalers else None
 
     def pods(self) -> list[Pod]:
-        return [pod for pod in self._pods.items.values() if pod.workload == self._owner] if self._pods else []
+        """One for each replica. A leader stands for its group."""
+        return leaders_with_workers(self._pods.items.values(), self._pod_owner) if self._pods else []
+
+    def ending(self) -> list[Pod]:
+        """The pods that may still hold GPUs after their replica has gone, workers without a leader too."""
+        staying = {member.uid for pod in self.live() for member in pod.members if member.live}
+        pods = self._pods.items.values() if self._pods else ()
+        own = (pod for pod in pods if pod.leader or pod.workload == self._pod_owner)
+        return [pod for pod in own if pod.uid not in staying and not pod.finished]
 
     def live(self) -> list[Pod]:
         return [pod for pod in self.pods() if pod.live]
@@ -97,7 +111,12 @@ class WorkloadView:
     def problems_by_alert(self) -> dict[str, str]:
         """A sentence for each, by the name of its alert."""
         found = {}
-        if refusal := next((informer.refusal for informer in self._informers() if informer.refusal), None):
+        if self._workloads and self._workloads.refusal and self._workloads.unknown_resource:
+            found["workload_missing"] = (
+                f"{self.title} cannot exist, because the cluster does not know the kind {self.kind}: "
+                "install its resource definition and controller, or mend `replicas.kubernetes`"
+            )
+        elif refusal := next((informer.refusal for informer in self._informers() if informer.refusal), None):
             found["kubernetes_refused"] = f"{self.title} cannot be followed in full: {refusal}"
         if self._workloads and self._workloads.listed and not self.workload:
             found["workload_missing"] = (
@@ -105,12 +124,14 @@ class WorkloadView:
             )
         if self.workload and self.workload.stuck:
             found["workload_stuck"] = f"{self.title} is stuck: {self.workload.stuck}"
+        if self.workload and self.workload.unsupported:
+            found["workload_unsupported"] = f"{self.title} cannot be used: {self.workload.unsupported}"
         if self.hpa:
             found["rival_autoscaler"] = (
                 f"the HorizontalPodAutoscaler {self.hpa} scales {self.title}, so Tidegate does not: "
                 "delete it, or feed it Tidegate's desired count"
             )
-        if stuck := next((pod for pod in self.live() if pod.stuck), None):
+        if stuck := next((each for pod in self.live() for each in pod.members if each.stuck), None):
             found["pod_stuck"] = f"pod {stuck.name} {stuck.stuck}"
         return found
 

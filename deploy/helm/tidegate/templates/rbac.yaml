@@ -16,15 +16,16 @@
   (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "resourceNames" $state "verbs" (list "get" "update"))
 ) }}
 {{- range $model := $config.models }}{{ with dig "replicas" "kubernetes" nil . }}
-  {{- $kind := ternary "deployments" "statefulsets" (hasKey . "deployment") }}
-  {{- $names := list (.deployment | default .statefulset) }}
+  {{- $kind := coalesce (and .deployment "deployments") (and .statefulset "statefulsets") "leaderworkersets" }}
+  {{- $groups := list (ternary "leaderworkerset.x-k8s.io" "apps" (eq $kind "leaderworkersets")) }}
+  {{- $names := list (coalesce .deployment .statefulset .leaderworkerset) }}
   {{- $namespace := .namespace | default $.Release.Namespace }}
   {{- $_ := set $rules $namespace (concat (get $rules $namespace | default list) (list
     (dict "apiGroups" $core "resources" (list "pods") "verbs" (list "list" "watch" "patch" "delete"))
     (dict "apiGroups" $core "resources" (list "pods/log") "verbs" (list "get"))
     (dict "apiGroups" (list "autoscaling") "resources" (list "horizontalpodautoscalers") "verbs" (list "list" "watch"))
-    (dict "apiGroups" (list "apps") "resources" (list $kind) "resourceNames" $names "verbs" (list "list" "watch"))
-    (dict "apiGroups" (list "apps") "resources" (list (printf "%s/scale" $kind)) "resourceNames" $names "verbs" (list "get" "patch"))
+    (dict "apiGroups" $groups "resources" (list $kind) "resourceNames" $names "verbs" (list "list" "watch"))
+    (dict "apiGroups" $groups "resources" (list (printf "%s/scale" $kind)) "resourceNames" $names "verbs" (list "get" "patch"))
   )) }}
   {{- if not (kindIs "invalid" $model.rollout) }}
     {{- /* To pause, resume and undo. A ReplicaSet's name cannot be known beforehand. */}}

@@ -1,64 +1,17 @@
 """The GPU controller with liveness and the autoscaler, on a real control plane. Agents' reports are given."""
 
-import asyncio
-import time
-
 import pytest
 
-from autoscaler.driver import Autoscaler
-from autoscaler.settings import ScaleSettings
 from fleet.flags import AfterDrain
-from fleet.gpus.controller import GpuController
-from fleet.gpus.layout import WatchedModel
-from fleet.gpus.settings import GpuHealthSettings
-from fleet.providers.command.gpus import GpuAllocator
 from fleet.providers.kubernetes import node_view
 from fleet.providers.kubernetes.node_taints import NodeTainter
 from fleet.providers.kubernetes.nodes import FAULT_TAINT, NOTICE_TAINT, PREFLIGHT_TAINT, ClusterNode
 from fleet.replica import State
-from fleet.state_store import StateStore
-from gpu_health.verdict import Action, Finding, Gpu, Layer, Report
-from liveness.driver import LivenessDriver
-from liveness.settings import LivenessSettings
 from tests.cluster.rig import NODES
 from tests.fleet.providers.kubernetes.workloads import RBAC, alerts, rule
 from tests.fleet.waiting import until
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(300)]
-
-
-@pytest.fixture
-def control(site, connect, provide, background):
-    """Gives the pool, and a set to which the test adds the nodes whose first GPU is faulty."""
-
-    async def control(scale, kind="deployment", **settings):
-        cluster, store, faulty = await connect(), StateStore(), set()
-        pool, provider = await provide(cluster, **{kind: "model"})
-        pool.journal.readers.append(lambda event: print(event.kind, event.replica, event.reason))
-        autoscaler = Autoscaler(store)
-        autoscaler.add(pool, provider, ScaleSettings(**scale))
-        controller = GpuController(
-            GpuHealthSettings(**settings),
-            pool.journal,
-            store,
-            GpuAllocator(),
-            lambda: asyncio.sleep(0, cluster),
-        )
-        controller.models["sim"] = WatchedModel(pool, provider, "kubernetes", lambda: False)
-
-        async def read(agent):
-            [name] = (name for name, each in controller.agents.nodes.items() if each is agent)
-            gpus = tuple(Gpu(index, f"GPU-{name}-{index}") for index in range(NODES[name]))
-            fault = Finding(gpus[0].uuid, "xid", Action.REBOOT, Layer.GPU, "Xid 79", time=time.time())
-            agent.report, agent.error = Report((fault,) if name in faulty else (), gpus), None
-
-        controller.agents.read = read
-        background(LivenessDriver(pool, provider, LivenessSettings(), store).run())
-        background(autoscaler.run())
-        background(controller.run())
-        return pool, faulty
-
-    return control
 
 
 def node_of(site, name):

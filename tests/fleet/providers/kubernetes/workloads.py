@@ -48,9 +48,13 @@ class Site:
             self.plane.create(f"{RBAC}{scope}/{kind.lower()}s", {"metadata": metadata, "rules": rules})
             binding = {"metadata": metadata, "subjects": [subject], "roleRef": {"kind": kind, **metadata}}
             self.plane.create(f"{RBAC}{scope}/{kind.lower()}bindings", binding)
+        await self.allowed(resource="pods")
+
+    async def allowed(self, **resource):
+        """Waits until the gateway's account may list it."""
         review = {
             "user": f"system:serviceaccount:{self.namespace}:tidegate",
-            "resourceAttributes": {"namespace": self.namespace, "resource": "pods", "verb": "list"},
+            "resourceAttributes": {"namespace": self.namespace, "verb": "list", **resource},
         }
         path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
         await until(lambda: self.plane.create(path, {"spec": review})["status"]["allowed"])
