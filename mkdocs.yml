@@ -86,6 +86,7 @@ nav:
           - reference/aliases-and-fallbacks.md
           - reference/helm-chart.md
           - reference/kubernetes-nodes.md
+          - reference/leaderworkerset.md
           - reference/several-gateways.md
           - reference/takeover.md
       - Operating:
