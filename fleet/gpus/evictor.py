@@ -63,7 +63,7 @@ class Evictor:
                 self._evict(use, eviction, Flag.GPU_FAULT, reason, now)
 
     def _facts(self, layout: GpuLayout, known: EvictionFacts, nodes: GpuNodes | None) -> EvictionFacts:
-        movable, tolerating, sole = set(), set(), set()
+        movable, tolerating, sole = set(), set[Replica](), set()
         for use in filter(known.is_displaced, layout.uses):
             replica, provider = use.replica, use.model.provider
             if not (nodes and isinstance(provider, KubernetesProvider) and use.model.may_act):

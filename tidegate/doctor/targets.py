@@ -68,7 +68,7 @@ async def check_config(config: Config, running: ModelStatuses, fill: bool) -> As
             ReplicaClient(entry.url, endpoint, entry.max_num_seqs or settings.max_num_seqs)
             for entry in entries
         ]
-        if not clients and name in running:
+        if not replicas.urls and name in running:
             clients = [replace(client, command_is_known=True) for client in _clients(running[name], endpoint)]
         if findings := [*await _check_settings(settings), *look_ups]:
             yield TargetFindings(name, "its config", findings)

@@ -143,11 +143,15 @@ async def test_it_is_scaled_and_updated_by_group(site, groups, provide):
     )
     assert (list(pool.replicas), groups.read()["spec"]["replicas"]) == (["model-0"], 1)
 
+    def successor(old):
+        return next((each for each in pool.replicas.values() if each is not old and each.url), None)
+
     groups.change(leaderWorkerTemplate={"workerTemplate": template(IDLE, 2, False)})
-    new = await until(
-        lambda: (seen := pool.replicas.get("model-0")) is not first and seen and seen.url and seen
-    )
+    new = await until(lambda: successor(first))
     assert new.version != first.version and provider.gpus_each == 3
+
+    site.kubelet.pod(site.namespace, "model-0-1").signal(signal.SIGKILL)  # the controller recreates the group
+    assert (await until(lambda: successor(new))).version == new.version and len(pool.replicas) == 1
     assert alerts(pool.journal) == alerts(pool.journal, "pod_stuck")
 
 
