@@ -95,12 +95,21 @@ def subscribers(run, index):
 
 async def warm(run, index, body, **how):
     await directly(run.servers[index], body, **how)
-    ranks = list(zip(subscribers(run, index), run.servers[index].cores, strict=True))
+    await caught_up(run)
+
+
+async def caught_up(run):
+    ranks = [
+        pair
+        for index, server in enumerate(run.servers)
+        for pair in zip(subscribers(run, index), server.cores, strict=server.options.kv_events)
+    ]
     await until(lambda: all(rank._next == core.publisher._sequence for rank, core in ranks))
 
 
 async def route(run, body, path=CHAT, **how):
     """The replica and rank that it goes to, and the tokens that it is taken to have cached there."""
+    await caught_up(run)
     run.router.affinity.news = placed = deque()
     assert (await run.http.post(path, json=body, **how)).status_code == 200
     [(reservation, load)] = placed
@@ -136,6 +145,27 @@ async def test_a_prompt_that_was_evicted_no_longer_counts_as_cached():
             await warm(run, index, chat(text(name, 1440), max_tokens=1))
         await reported(run)
         assert (await route(run, chat(text("a"))))[2] < 100
+
+
+async def test_a_hybrid_model_is_taken_to_hold_only_what_the_estimate_also_has():
+    async with following() as run:
+        for index in (0, 1):
+            subscribers(run, index)[0].index.hybrid = True
+        await warm(run, 1, chat(text("a")))
+        assert (await route(run, chat(text("a"))))[2] == 0
+        await reported(run)
+        assert (await route(run, chat(text("a"))))[2] > 500
+
+
+async def test_one_versions_tokens_are_not_looked_up_in_anothers_cache():
+    async with following() as run:
+        await warm(run, 1, chat(text("a")))
+        run.router.affinity.news = placed = deque()
+        await run.http.post(CHAT, json=chat(text("a")))
+        [(reservation, load)], reported_caches = placed, run.router.reported
+        assert reported_caches.cached_tokens(reservation, reservation.blocks, {})[load] >= 992
+        load.replica.version = "2"
+        assert reported_caches.cached_tokens(reservation, reservation.blocks, {load: 5.0})[load] == 5.0
 
 
 async def test_a_prompt_that_is_placed_and_not_yet_stored_attracts_its_followers():
