@@ -80,15 +80,19 @@ nav:
           - reference/limits.md
           - reference/replicas.md
           - reference/rollout-providers.md
-          - reference/kv-events.md
           - reference/other-servers.md
           - reference/hosted-providers.md
           - reference/aliases-and-fallbacks.md
           - reference/helm-chart.md
           - reference/kubernetes-nodes.md
-          - reference/leaderworkerset.md
           - reference/several-gateways.md
           - reference/takeover.md
+      - Large deployments:
+          - reference/adapters.md
+          - reference/data-parallel.md
+          - reference/leaderworkerset.md
+          - reference/kv-events.md
+          - reference/prefill.md
       - Operating:
           - reference/runbook.md
           - reference/orders.md

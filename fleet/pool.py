@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from fleet.demand import Demand
-from fleet.endpoint import Endpoint
+from fleet.endpoint import Endpoint, Role
 from fleet.flags import HEALTH_FLAGS, AfterDrain, Flag, FlagDetail
 from fleet.journal import Journal
 from fleet.replica import TRANSITIONS, Replica, State
@@ -26,6 +26,7 @@ class Pool:
     journal: Journal
     max_num_seqs: int = 256
     max_loras: int = 1  # for a replica that does not tell its own
+    role: Role = "decode"  # a model's prefill replicas are a pool of their own
     replicas: dict[str, Replica] = field(default_factory=dict)
     demand: Demand = field(default_factory=Demand)
     demand_elsewhere: Demand = field(default_factory=Demand)  # the other gateways' sum

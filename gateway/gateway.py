@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import time
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Final
 from urllib.parse import unquote
@@ -44,8 +45,10 @@ class Gateway:
         self, limits: LimitSettings, tenants: Mapping[str, TenantSettings], workers: int = 1
     ) -> None:
         self.models: dict[str, Model] = {}
+        self.prefill_pools: dict[str, Model] = {}  # which clients cannot name
+        self.all_pools = ChainMap(self.models, self.prefill_pools)
         self.catalog = ModelCatalog(self.models)
-        self.adapter_discovery = AdapterDiscovery(self.models)
+        self.adapter_discovery = AdapterDiscovery(self.all_pools)
         self.tenants = Tenants(tenants)
         self.listener = Listener(self._route, limits, workers)
         self.observers: list[RequestObserver] = []
@@ -69,7 +72,7 @@ class Gateway:
             await asyncio.sleep(_TICK_S)
             now, ticks = time.monotonic(), ticks + 1
             self._retired = [model for model in self._retired if model.requests]
-            for model in (*self.models.values(), *self._retired):
+            for model in (*self.all_pools.values(), *self._retired):
                 model.tick(now)
             if ticks % _TICKS_A_REVIEW == 0:
                 self.listener.review(now)
@@ -91,7 +94,7 @@ class Gateway:
 
     def retire(self, name: str) -> None:
         """The model takes no more requests. Those that it has keep their deadlines."""
-        self._retired.append(self.models.pop(name))
+        self._retired.append((self.models if name in self.models else self.prefill_pools).pop(name))
 
     def configure_tenants(self, settings: Mapping[str, TenantSettings]) -> None:
         """A request that has yet to start is refused if its key no longer allows it."""

@@ -27,7 +27,7 @@ from gateway.proxy.poison import PoisonList
 from gateway.proxy.retry_budget import RetryBudget
 from gateway.routing.reservation import Reservation
 from gateway.routing.split import TrafficSplit
-from gateway.settings import ServingSettings
+from gateway.settings import KvTransferSettings, ServingSettings
 from gateway.stats import ModelStats
 from gateway.tenants import Tenants
 from model_units.estimate import TokenEstimator
@@ -71,6 +71,9 @@ class Model:
         self.end_tokens = EndTokens()
         self.context_tokens: int | None = None  # the longest of any ready replica, if all are known
         self.lacks_token_routes = False  # some ready replica does
+        self.prefill: Model | None = None  # its prefill replicas, which clients cannot name
+        self.prefill_shares_versions = False  # one list of `urls` names the versions of both roles
+        self.kv_transfer = KvTransferSettings()
         self.split: TrafficSplit | None = None  # while a rollout runs
         self.on_answer: Callable[[AnswerRecord], None] = lambda record: None  # called only then
         self._upstreams: dict[Replica, Upstream] = {}

@@ -71,21 +71,29 @@ class ModelCosts:
             return self.nominal
         return self.correction.apply(self._base)
 
+    def saw_prefill(self, reservation: Reservation, usage: Usage, took_s: float) -> None:
+        """Only a prompt that was read whole, with none before it, says what reading costs."""
+        load, cached = reservation.load, usage.cached_tokens or reservation.cached_tokens
+        if load is not None and reservation.was_first_in_line and usage.input_tokens and not cached:
+            self.correction.saw_prefill(
+                took_s * load.replica.capacity, self._base.prefill(usage.input_tokens)
+            )
+
     def saw_stream(self, reservation: Reservation, first: LoadSnapshot, usage: Usage, now: float) -> None:
         """Compares a stream's times with the profile's, at the batch and context that it ran in."""
         load, work, elapsed_s = reservation.load, reservation.work, now - first.time
         if load is None or work is None or reservation.sequences > 1:
             return
         replica, correction, timing = load.replica, self.correction, self.profile.timing
-        if (
-            reservation.was_first_in_line
-            and usage.input_tokens
-            and not (usage.cached_tokens or reservation.cached_tokens)
-        ):
-            took_s = (first.time - work.sent_at) * replica.capacity
-            if others := first.sequences - 1:
-                took_s -= _STEPS_IN_THE_WAY * correction.decode * timing.step_s(others, first.kv_tokens)
-            correction.saw_prefill(took_s, self._base.prefill(usage.input_tokens))
+        took_s = first.time - work.sent_at
+        if others := first.sequences - 1:
+            took_s -= (
+                _STEPS_IN_THE_WAY
+                * correction.decode
+                * timing.step_s(others, first.kv_tokens)
+                / replica.capacity
+            )
+        self.saw_prefill(reservation, usage, took_s)
         if usage.output_tokens < _FEWEST_TOKENS or elapsed_s <= 0:
             return
         load.total(now)

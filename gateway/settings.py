@@ -222,6 +222,13 @@ class CostSettings(Settings):
         return self
 
 
+class KvTransferSettings(Settings):
+    min_tokens: int = Field(default=2048, ge=1)
+    """The uncached prompt tokens from which a request goes to a prefill replica first."""
+    kv_lease_s: Duration = Field(default=30.0, gt=0)
+    """How long a prefill replica keeps blocks that nobody has fetched: vLLM's `kv_lease_duration`."""
+
+
 AdapterPath = Annotated[
     str, Field(pattern=r"[^/]", max_length=4096), AfterValidator(lambda path: path.rstrip("/"))
 ]

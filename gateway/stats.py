@@ -38,6 +38,7 @@ class ModelStats:
     moves: Counter[str] = field(default_factory=Counter)  # by cause
     rescued: int = 0  # ended whole, though a replica failed them
     lost: int = 0  # a replica failed them, and they ended in an error
+    remote_prefills: Counter[str] = field(default_factory=Counter)  # by outcome
     overflowed: int = 0
     fell_back: int = 0  # passed to another model, whose totals count how they ended
     first_token: Histogram = field(default_factory=Histogram)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from autoscaler.driver import Autoscaler
 from autoscaler.sleep import find_sleepers
+from fleet.endpoint import Role
 from fleet.gpus.controller import GpuController
 from fleet.gpus.layout import WatchedModel
 from fleet.gpus.replica_type import ReplicaType
@@ -34,7 +35,7 @@ from liveness.driver import LivenessDriver
 from liveness.restart.history import RestartHistory
 from model_units.profile import load_profile
 from rollouts.driver import RolloutDriver
-from tidegate.config.schema import ModelSettings
+from tidegate.config.model import ModelSettings
 from tidegate.peers.local_peer import LocalPeer
 from tidegate.peers.relayed import RelayedProvider
 
@@ -55,7 +56,9 @@ class SharedServices:
 
 
 class ServedModel:
-    def __init__(self, name: str, settings: ModelSettings, shared: SharedServices) -> None:
+    def __init__(
+        self, name: str, settings: ModelSettings, shared: SharedServices, role: Role = "decode"
+    ) -> None:
         self.name, self.settings, self._shared = name, settings, shared
         self.pool = Pool(
             name,
@@ -63,6 +66,7 @@ class ServedModel:
             shared.journal,
             settings.engine_max_num_seqs,
             settings.engine_max_loras,
+            role,
         )
         self.orders = StandingOrders(self.pool, shared.store)
         workload = settings.replicas.kubernetes if settings.replicas else None

@@ -25,7 +25,8 @@ from gateway.settings import BatchSettings
 from tidegate import logs
 from tidegate.config.file import ConfigError
 from tidegate.config.gpu_use import check_gpu_ids
-from tidegate.config.schema import Config, ModelSettings
+from tidegate.config.model import ModelSettings, pool_name
+from tidegate.config.schema import Config
 from tidegate.history import HistoryWriter
 from tidegate.peers import client_calls
 from tidegate.peers.group import PeerGroup
@@ -121,11 +122,11 @@ class Service:
             self.peers.listeners.append(self.slos.read)
             await self.peers.open()
         if not self._taking_over:
-            await end_orphans(self.config.state_dir, self.config.models, self.shared.gpus, self.journal)
+            await end_orphans(self.config.state_dir, self.config.pools(), self.shared.gpus, self.journal)
         self._require_gpus(self.config)
-        for name in self.config.models:
+        for name in self.config.pools():
             await self._add(name, self.config)
-        self.gateway.catalog.index_aliases()
+        self._link_models(self.config)
         if self.peers:
             self.keep_running(self.peers.run())
         self.keep_running(self.gateway.run())
@@ -166,20 +167,21 @@ class Service:
             if self.worker is None or self.worker.leading:  # the others take what the first has accepted
                 self._require_still_closed(config, bool(admin_tokens))
             added: list[str] = []
+            pools = config.pools()
             try:
-                for name in config.models.keys() - self.models.keys():
+                for name in pools.keys() - self.models.keys():
                     await self._add(name, config)
                     added.append(name)
             except Exception:
                 for name in added:
                     self._retire(name)
                 raise
-            for name in self.models.keys() - config.models.keys():
+            for name in self.models.keys() - pools.keys():
                 self._retire(name)
             for name in self.models.keys() - added:
                 self.models[name].types = config.replica_types(name)
-                self.models[name].configure(config.models[name])
-            self.gateway.catalog.index_aliases()
+                self.models[name].configure(pools[name])
+            self._link_models(config)
             self.gateway.configure_tenants(config.tenants)
             self._configure_client_port(config)
             self.autoscaler.budget, self.shared.ports.ports = config.gpus, config.replica_ports
@@ -287,23 +289,24 @@ class Service:
             raise ConfigError("gpus.lend can change only with a restart")
         if _gpu_ids(config) != _gpu_ids(self.config):
             raise ConfigError("the names and ids of gpus.types can change only with a restart")
-        for name in config.models.keys() & self.models.keys():
-            if _platform(config.models[name]) != _platform(self.models[name].settings):
+        pools = config.pools()
+        for name in pools.keys() & self.models.keys():
+            if _platform(pools[name]) != _platform(self.models[name].settings):
                 raise ConfigError(f"models.{name}.replicas can move to another platform only with a restart")
             before = self.models[name].settings.adapters
-            for adapter, path in config.models[name].adapters.items():
+            for adapter, path in pools[name].adapters.items():
                 if path and before.get(adapter) not in (None, path):
                     raise ConfigError(
                         f"models.{name}.adapters.{adapter} has a new path, and replicas keep the weights "
                         "that they have loaded: give the new ones a new name"
                     )
-        if returning := config.models.keys() & self._retiring.keys():
+        if returning := pools.keys() & self._retiring.keys():
             raise ConfigError(
                 f"models.{min(returning)} is still finishing its last answers: reload again later"
             )
 
     def _require_gpus(self, config: Config) -> None:
-        local = [model for model in config.models.values() if model.replicas and model.replicas.command]
+        local = [model for model in config.pools().values() if model.replicas and model.replicas.command]
         try:
             check_gpu_ids(config.gpus, {name for model in local for name in model.profiles}, self.shared.gpus)
         except ValueError as error:
@@ -322,7 +325,9 @@ class Service:
             )
 
     async def _add(self, name: str, config: Config) -> None:
-        served = ServedModel(name, config.models[name], self.shared)
+        served = ServedModel(
+            name, config.pools()[name], self.shared, "decode" if name in config.models else "prefill"
+        )
         served.types = config.replica_types(name)
         if self.peers:
             self.peers.share(served)
@@ -332,7 +337,15 @@ class Service:
             if self.peers:
                 self.peers.forget(served)
             raise
-        self.models[name], self.gateway.models[name] = served, served.model
+        self.models[name] = served
+        (self.gateway.models if name in config.models else self.gateway.prefill_pools)[name] = served.model
+
+    def _link_models(self, config: Config) -> None:
+        self.gateway.catalog.index_aliases()
+        for name, settings in config.models.items():
+            model = self.gateway.models[name]
+            model.prefill = self.gateway.prefill_pools.get(pool_name(name, "prefill"))
+            model.kv_transfer, model.prefill_shares_versions = settings.prefill, settings.lists_both_roles
 
     def _retire(self, name: str) -> None:
         """Stops a model's new requests, and closes it once those in flight have ended."""
@@ -341,7 +354,7 @@ class Service:
 
         async def finish() -> None:
             try:
-                while served.model.requests or served.pool.demand_elsewhere.inflight:
+                while served.model.requests or (served.pool.demand + served.pool.demand_elsewhere).inflight:
                     await asyncio.sleep(0.1)
             finally:
                 if self.peers:

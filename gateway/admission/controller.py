@@ -99,6 +99,22 @@ class AdmissionController:
         if self.router.blocked is reservation:
             self.router.stop_holding_back()
 
+    def set_remote_prefill(self, reservation: Reservation, is_remote: bool, now: float) -> None:
+        """A prefill replica takes over reading its prompt, or hands that back. The demand moves with it."""
+        if is_remote == (reservation.remote_units > 0):
+            return
+        units = -reservation.prefill_units if is_remote else reservation.remote_units
+        reservation.remote_units, reservation.was_first_in_line = max(0.0, -units), False
+        reservation.arrived_units += units
+        if not reservation.deferred:
+            self._demand.arrived_units += units
+        if reservation.rank != BATCH:
+            self._demand.prefill_units += units
+            self._demand.prefill_units_squared += units * abs(units)
+        if reservation.load is not None:
+            reservation.prefill_units = max(0.0, units)
+            reservation.load.add_prefill(reservation, units, now)
+
     def first_token(self, reservation: Reservation, now: float) -> None:
         """A stream has begun, which shows how far its replica has got."""
         reservation.first_token_at = now
@@ -142,6 +158,8 @@ class AdmissionController:
             reservation.load.prefilled(reservation, now, False)
         self._release(reservation, now)
         if used_units is not None:
+            if reservation.remote_units:
+                used_units = max(0.0, used_units - reservation.remote_units)
             if not reservation.deferred:
                 demand.settled_units += used_units
                 demand.arrived_units += used_units - reservation.arrived_units

@@ -71,12 +71,17 @@ class Attempt:
         self._bytes_left = limits.response_bytes
         self._template: ChunkTemplate | None = None  # the answer's, while the next read must begin an event
         self._held: HeldOutput | None = None
+        self._opening: list[bytes] | None = None  # events that wait for the first token
         self._events_before = relay.events_sent
         self._next_check = self.answer.tokens_seen + _FIRST_CHECK_TOKENS
 
     @property
     def running(self) -> bool:
         return self._ending is None
+
+    @property
+    def ending(self) -> Ending | None:
+        return self._ending
 
     @property
     def holding(self) -> bool:
@@ -86,6 +91,10 @@ class Attempt:
     def send(self, upstream: Upstream, path: bytes, headers: bytes, body: Body, fresh: bool) -> None:
         self._connection = upstream.post(path, headers, body, self, fresh)
         self._exchange.on_flow = self._follow_client
+
+    def hold_opening(self) -> None:
+        """The client gets nothing before the first token, so that the answer can still start afresh."""
+        self._opening = []
 
     def resume(self, resumption: Resumption) -> None:
         self._connection = resumption
@@ -232,7 +241,7 @@ class Attempt:
         if self._held is not None or may_hold_odd_token(data):
             events = self._sift(events)
         self._forward(events)
-        waits = framer.in_event or (self._held is not None and self._held.events)
+        waits = framer.in_event or self._opening is not None or (self._held is not None and self._held.events)
         self._template = None if waits or self.answer.leg_over else self.answer.template
 
     def _sift(self, events: list[bytes]) -> list[bytes]:
@@ -277,6 +286,11 @@ class Attempt:
             except Cut as cut:
                 failure = cut.with_traceback(None)  # which would refer to this frame
                 break
+        if self._opening is not None:
+            self._opening += out
+            out = []
+            if failure is None and (answer.tokens_seen != seen or answer.complete):
+                out, self._opening = self._opening, None
         if out:
             self._write(out)
         if failure is not None:

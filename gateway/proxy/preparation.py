@@ -3,7 +3,6 @@
 import asyncio
 from time import monotonic
 
-from fleet.replica import State
 from gateway.proxy.result import AttemptResult, Ending
 from gateway.proxy.state import RequestState
 from gateway.routing.reservation import ReplicaLoad
@@ -22,8 +21,7 @@ async def wait_in_place(
             return AttemptResult(Ending.PAUSED)
         if state.is_late(monotonic()):
             return AttemptResult(Ending.TIMED_OUT)
-        finishes_answers = replica.state is State.DRAINING and not replica.evacuate
-        if not (replica.serves_on(load.dp_rank) or replica.healthy or finishes_answers):
+        if not load.finishes_requests:
             return AttemptResult(Ending.TAKEN_OUT, replica.id, detail=f"it is {replica.state}")
         if task.done():
             return task.result()

@@ -52,6 +52,7 @@ class RequestState:
         self.hosted = not model.has_replicas  # whether the next attempt goes to the hosted provider
         self.waiter: asyncio.Future[None] | None = None  # while it waits for admission
         self.adapter_path: str | None = None  # of its adapter, on its latest replica
+        self.tried_remote_prefill = False
         self.revoked = False  # its key was taken away before it started
         self.seeking = False  # it runs on one replica, and has asked admission for another
 

@@ -1,5 +1,6 @@
 """Makes one attempt, on a replica or at the hosted provider."""
 
+from functools import partial
 from time import monotonic
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from gateway.proxy.adapters import explain_not_found, require_adapter
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.hidden_aborts import ask_for_tokens, checked_result
 from gateway.proxy.outgoing import for_replica
+from gateway.proxy.remote_prefill import send_after_prefill
 from gateway.proxy.result import FAILURES, AttemptResult, Ending
 from gateway.proxy.retry_policy import cannot_continue
 from gateway.proxy.state import RequestState
@@ -43,16 +45,30 @@ async def call_replica(state: RequestState, load: ReplicaLoad) -> AttemptResult:
     check_edits = ask_for_tokens(state, replica)
     if check_edits:
         edits = {**edits, **check_edits}
-    headers, body = for_replica(state.exchange, answer.request, edits, reservation, model.pool.endpoint, load)
-    target = answer.request.route.path + state.exchange.query
     if state.canary is not None:
         state.canary.attempt_begins(load)
-    attempt = _send(state, replica.id, model.upstream(replica), target, headers, body)
-    await attempt.done
+    if model.prefill is None:
+        attempt = _send_to_replica(state, load, edits, {})
+        await attempt.done
+    else:
+        ended = await send_after_prefill(state, load, partial(_send_to_replica, state, load, edits))
+        if isinstance(ended, AttemptResult):
+            return ended
+        attempt = ended
     result = attempt.result() if check_edits is None else await checked_result(state, attempt, replica)
     if state.canary is not None:
         state.canary.attempt_ended(load, attempt, result)
     return result if translation is None else await translation.conclude(result)
+
+
+def _send_to_replica(state: RequestState, load: ReplicaLoad, edits: Edits, more_edits: Edits) -> Attempt:
+    model, request, replica = state.model, state.relay.answer.request, load.replica
+    if more_edits:
+        edits = {**edits, **more_edits}
+    headers, body = for_replica(state.exchange, request, edits, state.reservation, model.pool.endpoint, load)
+    return _send(
+        state, replica.id, model.upstream(replica), request.route.path + state.exchange.query, headers, body
+    )
 
 
 async def _resume(state: RequestState, load: ReplicaLoad) -> AttemptResult:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
-from fleet.replica import Replica, Work
+from fleet.replica import Replica, State, Work
 from gateway.errors import GatewayError
 from gateway.kv_events.keys import PromptBlocks
 from model_units.cost import CostModel
@@ -89,6 +89,7 @@ class Reservation:
         # Admission sets these.
         self.units = 0.0
         self.prefill_units = 0.0  # the part of them that reads its prompt
+        self.remote_units = 0.0  # of its prefill, which a prefill replica does in this one's place
         self.arrived_units = 0.0  # as the demand figures have it
         self.cached_tokens = 0.0
         self.was_first_in_line = False  # no other prompt should have been ahead of it on its replica
@@ -185,6 +186,13 @@ class ReplicaLoad:
     def last_life(self) -> float:
         return self.replica.life_of(self.picked_rank)
 
+    @property
+    def finishes_requests(self) -> bool:
+        """Whether a request that has a place here should stay."""
+        replica = self.replica
+        drains_slowly = replica.state is State.DRAINING and not replica.evacuate
+        return drains_slowly or replica.healthy or replica.serves_on(self.dp_rank)
+
     def speed(self, now: float) -> float:
         """A new replica has cold caches and kernels to compile, so it starts at a fraction."""
         replica = self.replica
@@ -253,6 +261,15 @@ class ReplicaLoad:
         until = now + (self.prefill_units - reservation.prefill_mark) / self.replica.capacity
         if just_now or until < self.prefill_until:
             self.prefill_until = until
+
+    def add_prefill(self, reservation: Reservation, units: float, now: float) -> None:
+        """Its prompt takes that much more of this replica's time, or less."""
+        assert reservation.work is not None
+        reservation.work.units += units
+        self.units += units
+        self.replica.units += units
+        reservation.prefill_mark = self.prefill_units = self.prefill_units + units
+        self.prefill_until = max(self.prefill_until, now) + units / self.replica.capacity
 
     def release(self, reservation: Reservation, now: float) -> None:
         self.total(now)

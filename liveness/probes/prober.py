@@ -180,6 +180,8 @@ class Prober:
         """Returns the reply only if none came. After any failure, the next probe or survey tries again."""
         if self._knows_added_fields or not (self._route and self._route.generates):
             return None
+        if self._pool.role == "prefill":  # it is never asked for a stream
+            return None
         try:
             support = await try_added_fields(lambda route, fields: self._infer(route, PROMPTS[0], 1, fields))
         except FieldProbeFailed as failed:

@@ -106,6 +106,11 @@ class Metrics:
         yield counter("rejected_requests", about, "code", self._service.gateway.listener.refused.items())
         moves = (((name, str(cause)), n) for name, each in stats.items() for cause, n in each.moves.items())
         yield counter("moves", "Times that a request left a replica unfinished.", "model cause", moves)
+        prefills = (
+            ((m, str(how)), n) for m, each in stats.items() for how, n in each.remote_prefills.items()
+        )
+        about = "Prompts that were long enough for a prefill replica, by what came of that."
+        yield counter("remote_prefills", about, "model outcome", prefills)
         for name, field, about in (
             ("answers_rescued", "rescued", "Answers that ended whole after a replica failed them."),
             ("answers_lost", "lost", "Answers that ended in an error after a replica failed them."),

@@ -49,6 +49,7 @@ def _gateways(peers: PeerGroup) -> list[dict[str, Any]]:
 def _model(service: Service, served: ServedModel) -> dict[str, Any]:
     pool, model, now = served.pool, served.model, time.monotonic()
     return {
+        "role": pool.role,
         "desired": pool.desired,
         "queued": pool.demand.queued + pool.demand_elsewhere.queued,
         "queued_by_class": served.queued_by_class,
@@ -78,6 +79,7 @@ def _replica(service: Service, served: ServedModel, replica: Replica, now: float
         "units": round(replica.units + replica.units_elsewhere, 6),
         "restarts": replica.restarts,
         "slots": served.pool.slots(replica) * replica.traits.dp_ranks,
+        "role": served.pool.role,
         "adapters": sorted(replica.adapters.paths),
         "dp_ranks": replica.traits.dp_ranks,
         "state_for_s": round(now - replica.since, 1),

@@ -11,7 +11,7 @@ from fleet.file_limit import raise_file_limit
 from fleet.providers.settings import UrlSettings
 from tidegate.admin_client import AdminClient, GatewayUnreachable, admin_option
 from tidegate.config.file import ConfigError, load_config
-from tidegate.config.schema import DEFAULT_MAX_NUM_SEQS
+from tidegate.config.model import DEFAULT_MAX_NUM_SEQS
 from tidegate.doctor import targets
 from tidegate.doctor.finding import Result
 from tidegate.json_output import echo_json, json_option

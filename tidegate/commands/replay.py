@@ -20,7 +20,8 @@ from model_units.profile import ProfileError, load_profile
 from model_units.traces import Trace, TraceError
 from model_units.traces.trace import EARLIEST_DATE_S
 from model_units.traces.traffic import UNNAMED, listed
-from tidegate.config.schema import Config, ModelSettings
+from tidegate.config.model import ModelSettings
+from tidegate.config.schema import Config
 from tidegate.json_output import echo_json, json_option
 from tidegate.option_types import FILE
 from tidegate.output_files import check_outputs, write_output

@@ -11,7 +11,7 @@ from fleet.store import StateInUse
 from tidegate import process
 from tidegate.config import quick
 from tidegate.config.file import ConfigError, load_config, make_config
-from tidegate.config.schema import DEFAULT_MAX_NUM_SEQS
+from tidegate.config.model import DEFAULT_MAX_NUM_SEQS
 from tidegate.launch import ServeOptions
 from tidegate.replica_key import API_KEY_ENV, replica_key
 from tidegate.takeover.channel import TakeoverError

@@ -8,13 +8,10 @@ from typing import Annotated, Literal, NamedTuple, Self, cast
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from autoscaler.gpu_types import replica_types
-from autoscaler.settings import GpuBudgetSettings, GpuTypeName, ScaleSettings
-from fleet.endpoint import Engine
+from autoscaler.settings import GpuBudgetSettings
 from fleet.gpus.replica_type import ReplicaType
 from fleet.gpus.settings import GpuHealthSettings
-from fleet.providers.command import flags
 from fleet.providers.command.ports import DEFAULT_PORTS, PortRange
-from fleet.providers.settings import ReplicasSettings
 from fleet.settings import Duration, Settings, Size
 from gateway.settings import (
     MAX_FALLBACKS,
@@ -23,20 +20,16 @@ from gateway.settings import (
     LimitSettings,
     Name,
     ResponseSettings,
-    ServingSettings,
     StreamSettings,
     TenantSettings,
     fallback_order,
     read_secret,
 )
-from liveness.settings import LivenessSettings
-from model_units.profile import DEFAULT_PROFILE, load_profile
-from rollouts.settings import RolloutSettings
+from model_units.profile import load_profile
 from tidegate.config.gpu_use import check_gpu_use
+from tidegate.config.model import ModelSettings, pool_name
 from tidegate.problems.settings import WebhookSettings
 from tidegate.tls import TlsSettings
-
-DEFAULT_MAX_NUM_SEQS = 256
 
 
 class Address(NamedTuple):
@@ -69,64 +62,6 @@ Listen = Annotated[
     Field(validate_default=True),
     WithJsonSchema({"type": "string", "format": "address"}),
 ]
-
-
-class ModelSettings(ServingSettings):
-    replicas: ReplicasSettings | None = None
-    """What runs the model. Only a model with `hosted` may leave it out."""
-    max_num_seqs: int = Field(default=DEFAULT_MAX_NUM_SEQS, ge=1)
-    """Each replica's own limit on sequences. A `--max-num-seqs` in its command is used instead."""
-    max_loras: int = Field(default=1, ge=1)
-    """The adapters that a replica runs at once, for one whose command and metrics do not tell."""
-    engine: Engine = "vllm"
-    """What the replicas run. SGLang orders priorities the other way, and has other metrics."""
-    profile: str = DEFAULT_PROFILE
-    """The model's costs: a file that `tidegate calibrate` wrote, or the name of a shipped profile."""
-    profiles: dict[GpuTypeName, str] = Field(default_factory=dict)
-    """With `gpus.types`: its profile on each type that it may run on. The first is the default `profile`."""
-    availability: float = Field(default=0.999, gt=0, lt=1)
-    """The share of requests that should be answered, over 30 days. It sets the error budget."""
-    scale: ScaleSettings = ScaleSettings()
-    """How many replicas there are."""
-    liveness: LivenessSettings = LivenessSettings()
-    """When a replica is taken out, and when it is restarted."""
-    rollout: RolloutSettings | None = None
-    """Moves traffic to a new version in steps, and back if its answers are worse."""
-
-    @property
-    def engine_max_num_seqs(self) -> int:
-        command = self.replicas.command if self.replicas else None
-        return flags.max_num_seqs(command or ()) or self.max_num_seqs
-
-    @property
-    def engine_max_loras(self) -> int:
-        command = self.replicas.command if self.replicas else None
-        return flags.max_loras(command or ()) or self.max_loras
-
-    @model_validator(mode="before")
-    @classmethod
-    def _costs_default_to_the_first_type(cls, fields: object) -> object:
-        if isinstance(fields, dict) and isinstance(profiles := fields.get("profiles"), dict) and profiles:
-            return {"profile": next(iter(profiles.values())), **fields}
-        return fields
-
-    @model_validator(mode="after")
-    def _can_be_served(self) -> Self:
-        if self.replicas is None and self.hosted is None:
-            raise ValueError("say what serves it, such as `replicas: {urls: [http://127.0.0.1:8000]}`")
-        if self.rollout and self.replicas is None:
-            raise ValueError("`rollout` needs `replicas`: a hosted provider has no versions to compare")
-        if self.rollout and self.replicas and (owner := self.replicas.kubernetes) and not owner.deployment:
-            raise ValueError(f"`rollout` needs a `deployment`: a {owner.kind} cannot be paused or undone")
-        if self.adapters and (self.replicas is None or self.engine != "vllm"):
-            raise ValueError("`adapters` needs `replicas` that run vLLM")
-        if self.hosted and self.replicas and not self.hosted.when:
-            raise ValueError("say when requests may go to the provider, such as `hosted.when: [down]`")
-        load_profile(self.profile)
-        self.endpoint("")
-        if self.hosted:
-            self.hosted.endpoint("")
-        return self
 
 
 class LogSettings(Settings):
@@ -236,9 +171,17 @@ class Config(Settings):
     log: LogSettings = LogSettings()
     """The gateway's own log, on standard error."""
 
+    def pools(self) -> dict[str, ModelSettings]:
+        """The settings of each set of replicas, by its name. Prefill replicas are a set of their own."""
+        return {
+            pool_name(name, role): settings
+            for name, model in self.models.items()
+            for role, settings in model.by_role(name).items()
+        }
+
     def replica_types(self, name: str) -> list[ReplicaType]:
         """The types of GPU that meet a model's targets, or none where GPUs have no types."""
-        model = self.models[name]
+        model = self.models.get(name) or self.pools()[name]
         if not model.profiles:
             return []
         profiles = {gpu_type: load_profile(profile) for gpu_type, profile in model.profiles.items()}
@@ -275,7 +218,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _replicas_can_be_shared(self) -> Self:
-        for name, model in self.models.items():
+        for name, model in self.pools().items():
             if self.gateways and model.replicas and model.replicas.command:
                 raise ValueError(
                     f"models.{name}.replicas.command runs on one machine, so it does not go with `gateways`: "
@@ -285,7 +228,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _models_fit_the_gpus(self) -> Self:
-        for name, model in self.models.items():
+        for name, model in self.pools().items():
             try:
                 if model.replicas:
                     check_gpu_use(model.replicas, model.profiles, model.scale, self.gpus)
@@ -297,6 +240,9 @@ class Config(Settings):
     @model_validator(mode="after")
     def _each_name_means_one_model(self) -> Self:
         owners = {name: name for name in self.models}
+        for name, model in self.models.items():
+            if "prefill" in model.by_role(name) and (taken := pool_name(name, "prefill")) in owners:
+                raise ValueError(f"models.{taken} has the name of the prefill replicas of {name!r}")
         for name, model in self.models.items():
             for alias in model.aliases:
                 if owners.setdefault(alias, name) != name:

@@ -12,7 +12,8 @@ from fleet.providers.kubernetes.cluster import Cluster, ClusterError
 from fleet.providers.kubernetes.objects import Workload, serving_container, workloads_path
 from fleet.providers.settings import KubernetesSettings, UrlSettings
 from fleet.replica import State
-from tidegate.config.schema import Config, ModelSettings
+from tidegate.config.model import ModelSettings
+from tidegate.config.schema import Config
 from tidegate.doctor.finding import Check, Result
 from tidegate.doctor.kubelet import judge_probes, judge_worker_probes
 from tidegate.doctor.replica_checks import check_replica
@@ -59,7 +60,7 @@ async def check_gateway(models: ModelStatuses, key: str | None, fill: bool) -> A
 
 async def check_config(config: Config, running: ModelStatuses, fill: bool) -> AsyncIterator[TargetFindings]:
     """Only a running gateway knows where the replicas of a command or a workload are."""
-    for name, settings in config.models.items():
+    for name, settings in config.pools().items():
         if (replicas := settings.replicas) is None:
             continue
         endpoint = settings.endpoint(name, settings.engine)

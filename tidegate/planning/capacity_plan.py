@@ -16,7 +16,8 @@ from fleet.providers.command import flags
 from model_units.profile import load_profile
 from model_units.traces import Trace
 from model_units.traces.trace import Floats
-from tidegate.config.schema import Config, ModelSettings
+from tidegate.config.model import ModelSettings
+from tidegate.config.schema import Config
 from tidegate.planning.coverage import silences
 from tidegate.planning.current_fleet import CurrentFleet, current_fleet
 from tidegate.planning.options import DEFAULT_COLD_START_S, DEFAULT_PROFILE

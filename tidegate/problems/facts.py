@@ -87,6 +87,7 @@ class ProblemInputReader:
             settings.scale.on_time,
             pool.on_time,
             rolled_back=_unseen_rollback(pool),
+            role=pool.role,
         )
 
     def _note_alert(self, event: Event) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fleet.endpoint import Role
 from fleet.flags import Flag
 from fleet.journal import Event
 from fleet.orders.standing import Order, OrderKind
@@ -50,6 +51,7 @@ class ModelFacts:
     on_time: float = 1.0
     target: OnTimeTarget = field(default_factory=OnTimeTarget)
     rolled_back: Rollout | None = None  # by Tidegate, and it still needs a person's attention
+    role: Role = "decode"
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +164,7 @@ def _shortage(model: ModelFacts, now: float) -> Iterator[Problem]:
     if ready + states.total() < wanted and model.scale_reason:
         causes.append(model.scale_reason)
     passing, detail = ready + coming >= wanted, "; ".join(causes)
-    if ready:
+    if ready or model.role == "prefill":  # the decode replicas do its work meanwhile
         summary = f"{model.name} has {ready} of {wanted} wanted replicas ready"
         yield Problem("below_desired", "info" if passing else "warning", summary, detail, model.name)
     else:

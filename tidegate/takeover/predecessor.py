@@ -120,7 +120,7 @@ class Predecessor:
         for key in ("listen", "admin_listen"):
             if (ours := str(getattr(config, key))) != getattr(hello, key):
                 return f"the running gateway's `{key}` is {ours}, and that can change only with a restart"
-        for name, model in config.models.items():
+        for name, model in config.pools().items():
             if model.replicas and model.replicas.command and name not in hello.command_models:
                 return (
                     f"the running gateway has started replicas for {name}, and this config has no `command` "

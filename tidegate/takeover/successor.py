@@ -52,7 +52,7 @@ def ask_for_takeover(config: Config) -> Successor | None:
     with ExitStack() as on_failure:
         on_failure.callback(channel.close)
         sock.settimeout(_OFFER_WITHIN_S)
-        commands = [name for name, each in config.models.items() if each.replicas and each.replicas.command]
+        commands = [name for name, each in config.pools().items() if each.replicas and each.replicas.command]
         channel.send(Hello(PROTOCOL, os.getpid(), str(config.listen), str(config.admin_listen), commands))
         offer = channel.receive(Offer)
         descriptors = [(role, channel.receive_descriptor()) for role in offer.descriptors]

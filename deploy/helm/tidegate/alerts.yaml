@@ -64,9 +64,9 @@ groups:
   # Every gateway reports the whole fleet, so these take the greatest figure, never the sum.
   - name: tidegate-fleet
     rules:
-      - alert: TidegateNoReadyReplica
+      - alert: TidegateNoReadyReplica # Without its prefill replicas, a model still answers.
         expr: |
-          max by (model) (tidegate_replicas{state="ready"}) == 0
+          max by (model) (tidegate_replicas{state="ready", model!~".*:prefill"}) == 0
             and max by (model) (tidegate_desired_replicas) > 0
         for: 10m
         labels: {severity: critical}

@@ -15,7 +15,8 @@
   (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "create"))
   (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "resourceNames" $state "verbs" (list "get" "update"))
 ) }}
-{{- range $model := $config.models }}{{ with dig "replicas" "kubernetes" nil . }}
+{{- range $model := $config.models }}
+{{- range compact (list (dig "replicas" "kubernetes" nil .) (dig "prefill" "replicas" "kubernetes" nil .)) }}
   {{- $kind := coalesce (and .deployment "deployments") (and .statefulset "statefulsets") "leaderworkersets" }}
   {{- $groups := list (ternary "leaderworkerset.x-k8s.io" "apps" (eq $kind "leaderworkersets")) }}
   {{- $names := list (coalesce .deployment .statefulset .leaderworkerset) }}
