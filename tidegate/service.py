@@ -345,6 +345,7 @@ class Service:
         for name, settings in config.models.items():
             model = self.gateway.models[name]
             model.prefill = self.gateway.prefill_pools.get(pool_name(name, "prefill"))
+            model.kv_events.prefill = model.prefill.kv_events if model.prefill else None
             model.kv_transfer, model.prefill_shares_versions = settings.prefill, settings.lists_both_roles
 
     def _retire(self, name: str) -> None:

@@ -42,6 +42,7 @@ class KvEventsDriver:
     def __init__(self, pool: Pool, router: Router, upstream: Callable[[Replica], Upstream]) -> None:
         self._pool, self._router = pool, router
         self.enabled = True
+        self.prefill: KvEventsDriver | None = None  # of the model's prefill replicas
         self.live = False  # some rank's index is complete, so that looking a request up is worth while
         self.outcomes: Counter[str] = Counter(ok=0, failed=0, skipped=0)  # of look-ups
         self._caches = router.reported
@@ -62,15 +63,17 @@ class KvEventsDriver:
 
     async def look_up(self, request: Request, reservation: Reservation, chat: ChatFormSource | None) -> None:
         """Gives the reservation its prompt's blocks and true length, if they can be had and could matter."""
-        if len(self._router.ready) < 2 or reservation.prompt_tokens < _LEAST_TOKENS or reservation.deferred:
+        has_choice = len(self._router.ready) > 1 or self.prefill is not None
+        if not has_choice or reservation.prompt_tokens < _LEAST_TOKENS or reservation.deferred:
             return
-        usable = {load: rank for load, rank in self._caches.usable().items() if load in self._router.ready}
+        own = self._ready_ranks()
+        usable = own | (self.prefill._ready_ranks() if self.prefill else {})
         if not (usable and reservation.kv_tokens and can_tokenize(request)):
             return
         version = None
         if request.given_tokens:
             tokens = given_token_ids(request)
-        elif replica := self._calls.choose({load.replica for load in usable}):
+        elif replica := self._calls.choose({load.replica for load in own or self._router.ready}):
             version = replica.version
             request, tokens = await self._tokenize(replica, request, chat)
         else:
@@ -99,6 +102,9 @@ class KvEventsDriver:
         blocks = sum(len(rank.index) for rank in ranks)
         return CacheStatus("estimate" if reason else "events", reason, blocks, gaps[REPAIRED], gaps[LOST])
 
+    def _ready_ranks(self) -> dict[ReplicaLoad, RankSubscriber]:
+        return {load: rank for load, rank in self._caches.usable().items() if load in self._router.ready}
+
     async def _tokenize(
         self, replica: Replica, request: Request, chat: ChatFormSource | None
     ) -> tuple[Request, list[int] | None]:
@@ -126,8 +132,8 @@ class KvEventsDriver:
             subscriptions.review(now)
         self._caches.follow(self._match_ranks(), now)
         self._check_tokenizer(now)
-        usable = self._caches.usable().values()
-        self.live = now >= self._paused_until and any(rank.index.complete for rank in usable)
+        has_index = any(rank.index.complete for rank in self._caches.usable().values())
+        self.live = now >= self._paused_until and (has_index or bool(self.prefill and self.prefill.live))
 
     def _match_ranks(self) -> dict[ReplicaLoad, RankSubscriber]:
         ranks = [rank for each in self._replicas.values() for rank in each.ranks]

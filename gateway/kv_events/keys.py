@@ -20,7 +20,7 @@ _NO_EXTRAS = msgspec.msgpack.encode(None)
 @dataclass(slots=True)
 class PromptBlocks:
     keys: dict[int, list[int]]  # by block size
-    version: str | None  # of the replica that tokenized it. None if the client gave token ids
+    version: str | None  # of the replica that tokenized it. None if the keys hold for any
     checked: bool = False  # against what its replica stored
 
 

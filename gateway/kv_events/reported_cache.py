@@ -78,11 +78,17 @@ class ReportedCaches:
         marks.append(
             _PlacementMark(now, max(now, load.prefill_until) + _REPORT_S, estimate, estimate.written_tokens)
         )
-        unread = (r.sent_at for r in load.reservations if r.streaming and not r.first_token_at)
-        unread_since = next(unread, math.inf)
+        unread_since = min(
+            (r.queued_at + r.waited_s for r in load.reservations if _is_unread(r, now)), default=math.inf
+        )
         while marks and marks[0].reported_by <= now and marks[0].at < unread_since:
             mark = marks.popleft()
             mark.estimate.reported_tokens = mark.written_tokens
+
+
+def _is_unread(reservation: Reservation, now: float) -> bool:
+    """It has yet to stream, or a prefill replica still has it. Other answers show no first token."""
+    return not reservation.first_token_at and (reservation.streaming or reservation.sent_at > now)
 
 
 def _held_tokens(load: ReplicaLoad, subscriber: RankSubscriber, blocks: PromptBlocks) -> int | None:

@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from fleet.replica import Replica
+from gateway.kv_events.keys import PromptBlocks
 from gateway.model import Model
 from gateway.routing.reservation import ReplicaLoad, Reservation
 
@@ -32,6 +33,8 @@ def reserve_prefill(model: Model, reservation: Reservation, now: float) -> Reser
     place = _for_its_prompt(reservation, decode.replica)
     if model.prefill_shares_versions:
         place.version = decode.replica.version
+    if reservation.blocks is not None:
+        place.blocks = PromptBlocks(reservation.blocks.keys, place.version and reservation.blocks.version)
     prefill.admission.offer(place, now, wait=False)
     if place.load is None or _is_sooner_on_decode(reservation, decode, place.load, now):
         outcome = PrefillOutcome.NO_ROOM
@@ -59,7 +62,6 @@ def _for_its_prompt(reservation: Reservation, decode: Replica) -> Reservation:
         session=reservation.session,
     )
     place.deferred, place.can_pause = reservation.deferred, lambda: False
-    place.blocks = reservation.blocks
     if reservation.adapter is not None:
         place.adapter, place.loads_adapter = reservation.adapter, reservation.loads_adapter
         place.adapter_path = reservation.adapter_path or decode.adapters.paths.get(reservation.adapter)

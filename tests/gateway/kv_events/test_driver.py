@@ -360,3 +360,26 @@ async def test_the_whole_gateway_shows_what_routing_uses_and_a_reload_turns_it_o
         await run.service.configure(make_config(run.document | {"models": models}))
         await until(lambda: not kv.live and rank.unusable)
         assert {kv.status(replica).reason for replica in replicas.values()} == {"`kv_events` is off"}
+
+
+@pytest.mark.parametrize("holder", ["decode", "prefill"])
+async def test_either_roles_events_count_even_with_one_decode_replica(tmp_path, holder):
+    async with (
+        PublishingReplica(kv_connector=True, kv_events=holder == "decode") as decode,
+        PublishingReplica(kv_connector=True, kv_events=holder == "prefill") as prefill,
+    ):
+        urls = [decode.url, {"url": prefill.url, "role": "prefill"}]
+        async with (
+            gateway_for(tmp_path, {"sim": {"replicas": {"urls": urls}}}) as run,
+            httpx.AsyncClient(base_url=run.url, trust_env=False, verify=_TLS, timeout=60) as http,
+        ):
+            model, body = run.service.gateway.models["sim"], chat(text("a", 5000))
+            server, role = (decode, model) if holder == "decode" else (prefill, model.prefill)
+            router, publisher = role.admission.router, server.cores[0].publisher
+            await directly(server, body)
+            [rank] = (await until(router.reported.usable)).values()
+            await until(lambda: model.kv_events.live and rank._next == publisher._sequence)
+            router.affinity.news = placed = deque()
+            assert (await http.post(CHAT, json=body)).status_code == 200
+            assert placed[0][0].cached_tokens >= 4992
+            assert decode.tokenized == 1 and not (holder == "decode" and decode.remote_prefills)
