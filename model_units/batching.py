@@ -10,7 +10,7 @@ Between two events the batch does not change, so any number of decode steps cost
 import heapq
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,50 +49,55 @@ class Job:
     _first_step: int | None = field(default=None, repr=False)  # while it is: steps minus its tokens
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Batcher:
-    """A waiting job never preempts a running one. Only a full KV cache does, as in vLLM."""
+    """A waiting job never preempts a running one. Only a full KV cache does, as in vLLM.
 
-    def __init__(
-        self,
-        timing: Timing,
-        max_num_seqs: int = 256,
-        kv_tokens: int = 1_000_000,
-        block_tokens: int = 16,
-        step_tokens: int = 8192,
-        max_loras: int = 1,
-        adapter_load_s: float = ADAPTER_LOAD_S,
-    ) -> None:
-        """`step_tokens` is vLLM's max_num_batched_tokens, and `max_loras` the most adapters in a batch."""
-        self.timing, self.max_num_seqs, self.kv_tokens = timing, max_num_seqs, kv_tokens
-        self.block_tokens, self.step_tokens = block_tokens, step_tokens
-        self.max_loras, self.adapter_load_s = max_loras, adapter_load_s
-        self.slowdown = 1.0  # multiplies the time of every later step
-        self.cache = BlockPool()
-        self.queue: dict[Job, None] = {}
-        self.prefilling: dict[Job, None] = {}
-        self.decoding: dict[Job, None] = {}
-        self.running = 0  # prefilling or decoding
-        self.pinned: set[Job] = set()
-        self.kv_used_tokens = 0
-        self.running_adapters: dict[str, int] = {}  # adapter → its running jobs
-        self.resident_adapters: dict[str, None] = {}  # on the GPU, least recently used first
+    The caller gives the first group of fields. It has slots because Python reads the attributes of an
+    object that has over 30 of them more slowly.
+    """
 
-        # Totals. Like vLLM's counters, they stay flat during a prefill.
-        self.steps = self.generation_tokens = self.prompt_tokens = self.preemptions = 0
-        self.cache_queries = self.cache_hits = 0  # tokens
-        self.adapter_loads = 0
-        self.busy_s = 0.0
-        self.last_token_at = -math.inf
+    timing: Timing
+    max_num_seqs: int = 256
+    kv_tokens: int = 1_000_000
+    block_tokens: int = 16
+    step_tokens: int = 8192  # vLLM's max_num_batched_tokens
+    max_loras: int = 1  # the most adapters in a batch
+    adapter_load_s: float = ADAPTER_LOAD_S
+    slowdown: float = 1.0  # multiplies the time of every later step
 
-        self.step_ends_at = math.inf  # of the step under way
-        self._chunks: list[tuple[Job, int]] = []  # that step's prefills
-        self._by_priority: list[tuple[int, int, Job]] = []
-        self._skipped: list[tuple[int, int, Job]] = []  # queued jobs whose adapter would exceed max_loras
-        self._by_last_step: list[tuple[int, int, Job]] = []
-        self._last_step = math.inf  # the one in which the next job finishes
-        self._context_tokens = 0  # of the decoding jobs
-        self._finished: list[Job] = []
-        self._orders = itertools.count()
+    cache: BlockPool = field(default_factory=BlockPool)
+    queue: dict[Job, None] = field(default_factory=dict)
+    prefilling: dict[Job, None] = field(default_factory=dict)
+    decoding: dict[Job, None] = field(default_factory=dict)
+    running: int = 0  # prefilling or decoding
+    pinned: set[Job] = field(default_factory=set)
+    kv_used_tokens: int = 0
+    running_adapters: dict[str, int] = field(default_factory=dict)  # adapter → its running jobs
+    resident_adapters: dict[str, None] = field(default_factory=dict)  # on the GPU, least recently used first
+
+    # Totals. Like vLLM's counters, they stay flat during a prefill.
+    steps: int = 0
+    generation_tokens: int = 0
+    prompt_tokens: int = 0
+    preemptions: int = 0
+    cache_queries: int = 0  # tokens
+    cache_hits: int = 0
+    adapter_loads: int = 0
+    busy_s: float = 0.0
+    last_token_at: float = -math.inf
+
+    step_ends_at: float = math.inf  # of the step under way
+    _chunks: list[tuple[Job, int]] = field(default_factory=list)  # that step's prefills
+    _by_priority: list[tuple[int, int, Job]] = field(default_factory=list)
+    _skipped: list[tuple[int, int, Job]] = field(
+        default_factory=list
+    )  # their adapters would exceed max_loras
+    _by_last_step: list[tuple[int, int, Job]] = field(default_factory=list)
+    _last_step: float = math.inf  # the one in which the next job finishes
+    _context_tokens: int = 0  # of the decoding jobs
+    _finished: list[Job] = field(default_factory=list)
+    _orders: Iterator[int] = field(default_factory=itertools.count)
 
     @property
     def waiting(self) -> int:
