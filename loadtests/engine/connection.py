@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from email.utils import formatdate
 from http import HTTPStatus
 from typing import Any, cast
@@ -22,6 +22,7 @@ class HttpRequest:
     path: str
     headers: dict[str, str]  # names in lower case
     raw: bytes
+    ranks: set[int] = field(default_factory=set)  # those that were given its work, counted from 0
 
     @property
     def body(self) -> Any:

@@ -58,6 +58,10 @@ class EngineCore:
         return self.batcher.waiting + len(self._awaiting_blocks)
 
     @property
+    def stopped(self) -> bool:
+        return self._stopped_at is not None
+
+    @property
     def in_flight(self) -> int:
         """As the API server counts. A stopped engine confirms no abort, so its count never falls."""
         return self.batcher.running + self.waiting + self._unseen_aborts
@@ -135,7 +139,7 @@ class EngineCore:
             for job in (*self.batcher.decoding, *ended):
                 if job.owner:
                     self._send_new_tokens(job)
-        if self.options.max_loras and self._stopped_at is None:
+        if self.options.max_loras and not self.stopped:
             names = dict.fromkeys(job.adapter for job in self.batcher.decoding if job.adapter)
             self.adapters_seen_at[",".join(names)] = time.time()
         self._schedule()
@@ -160,7 +164,7 @@ class EngineCore:
 
     def _drop(self, generation: Generation) -> None:
         for job in list(self.active.get(generation, ())):
-            self._unseen_aborts += self._stopped_at is not None
+            self._unseen_aborts += self.stopped
             self.batcher.abort(job)
             self._forget(job)
             if job.pins_blocks:
@@ -186,7 +190,7 @@ class EngineCore:
         task.add_done_callback(self._transfers.discard)
 
     async def _read_remote(self, source: Json, tokens: int) -> int | None:
-        while self._stopped_at is not None:
+        while self.stopped:
             await self._resumed.wait()
         if self.fails_transfers:
             raise kv_transfer.KvTransferError
@@ -205,6 +209,7 @@ class EngineCore:
             digest = await self._read_remote(source, jobs[0].prompt_tokens - cached)
         except kv_transfer.KvTransferError:
             if generation in self.active and self.options.kv_load_failure_policy == "fail":
+                generation.connection.send(generation.opening())
                 generation.fail("Internal server error")
         else:
             self.remote_prefills += 1
@@ -227,7 +232,7 @@ class EngineCore:
     def _send_new_tokens(self, job: Job) -> None:
         generation, choice = job.owner
         if not choice.count and choice.index % generation.params.n == 0:
-            generation.wire.cached_tokens += job.cached_tokens
+            generation.wire.cached_tokens += self._cached_tokens(job)
         if not choice.count:
             self._observe("time_to_first_token", 1, monotonic() - job.submitted_at)
         choice.model.weights = self.weights + 2 * (job in self._misread)
@@ -246,6 +251,12 @@ class EngineCore:
                 generation.wire.kv_transfer_params = generation.wire.kv_transfer_params or for_decode
         if deltas:
             generation.deliver(choice, deltas)
+
+    def _cached_tokens(self, job: Job) -> int:
+        """After a remote prefill, vLLM reports what the prefill replica had cached."""
+        source = kv_transfer.asked(job.owner[0].params.body, "do_remote_prefill", self.options) or {}
+        told = source.get("remote_prefill_cached_tokens")
+        return told if isinstance(told, int) else job.cached_tokens
 
     def _record(self, job: Job, output_tokens: int, finish_reason: str) -> None:
         self.finishes["length" if finish_reason == "length" else "stop"] += 1

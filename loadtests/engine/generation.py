@@ -18,11 +18,13 @@ class Generation:
         self._answers = [WholeChoice(choice.prompt) for choice in self.choices]
         self._opened = False
 
+    def opening(self) -> bytes:
+        """What a stream begins with, the first time that this is called."""
+        opened, self._opened = self._opened, True
+        return self.wire.opening() if self.params.stream and not opened else b""
+
     def deliver(self, choice: ChoiceState, deltas: list[TokenDelta]) -> None:
-        wire, events = self.wire, []
-        if self.params.stream and not self._opened:
-            self._opened = True
-            events.append(wire.opening())
+        wire, events = self.wire, [self.opening()]
         for delta in deltas:
             wire.output_tokens += delta.token is not None
             if self.params.stream:

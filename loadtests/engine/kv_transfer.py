@@ -22,7 +22,6 @@ from loadtests.engine.prompts import Json
 from model_units.batching import Job
 
 READ_PATH = "/sim/kv_read"
-_HANDSHAKE_TIMEOUT_S = 5.0
 
 
 class KvTransferError(Exception):
@@ -82,6 +81,7 @@ class PinnedPrompts:
             "remote_num_tokens": job.prompt_tokens + choice.count - 1,
             "remote_blocks_expiry_time": None,
             "transfer_mode": "pull",
+            "remote_prefill_cached_tokens": job.cached_tokens,
         }
 
     def release(self, request_id: str) -> int | None:
@@ -102,14 +102,13 @@ class PinnedPrompts:
 
 
 async def read(source: Json, transfer_s: float) -> int | None:
-    """The decode side. It takes `transfer_s`, ends the lease, and returns what `release` gave."""
+    """The decode side. It ends the lease, and returns what `release` gave. Like vLLM, it has no timeout."""
     try:
         host, port = source["remote_host"], source["remote_port"]
-        if not source["remote_block_ids"] or not ipaddress.ip_address(host).is_loopback:
+        if not ipaddress.ip_address(host).is_loopback:
             raise KvTransferError
         wanted = {name: source[name] for name in ("remote_engine_id", "remote_request_id")}
-        async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S + transfer_s):
-            answer = await _post(host, port, msgspec.json.encode(wanted | {"transfer_s": transfer_s}))
+        answer = await _post(host, port, msgspec.json.encode(wanted | {"transfer_s": transfer_s}))
         return msgspec.json.decode(answer, type=dict[str, int | None])["digest"]
     except (OSError, LookupError, TypeError, ValueError, OverflowError, msgspec.DecodeError) as error:
         raise KvTransferError from error

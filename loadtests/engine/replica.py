@@ -274,6 +274,9 @@ class SimulatedReplica:
             raise ApiError(ENGINE_DEAD, status=500)
         body, named = routes.json_object(request), self._balancer.named_by(request)
         if source := kv_transfer.asked(body, "do_remote_prefill", self.options):
+            if not source.get("remote_block_ids"):  # an assertion in vLLM's scheduler fails
+                self.inject(Fault.ENGINE_DEATH)
+                raise ApiError(ENGINE_DEAD, status=500)
             named = named or self._balancer.least_loaded()  # one rank reads the blocks for all its choices
         try:
             params = routes.read_generation(request, body, self._serving)
@@ -294,7 +297,9 @@ class SimulatedReplica:
         self.generations += 1
         connection.on_lost = generation.drop
         for choices in [generation.choices] if named else [[choice] for choice in generation.choices]:
-            (named or self._balancer.least_loaded()).add(generation, choices)
+            core = named or self._balancer.least_loaded()
+            core.add(generation, choices)
+            request.ranks.add(self.cores.index(core))
         held = [core.held for core in self.cores]
         self.most_held = max(self.most_held, sum(held))
         self.most_held_by_rank = list(map(max, self.most_held_by_rank, held))
@@ -345,15 +350,18 @@ class SimulatedReplica:
                 connection.respond(200, self._status(routes.json_object(request).get("marker", "")))
                 self.most_held, self.most_held_by_rank = 0, [0] * len(self.cores)
             case "POST", kv_transfer.READ_PATH:
-                self._send_blocks(routes.json_object(request), connection)
+                self._send_blocks(request, connection)
             case _:
                 connection.respond(404, {"detail": "Not Found"})
 
-    def _send_blocks(self, wanted: Json, connection: HttpSession) -> None:
-        """A hung rank's blocks can still be read, since the transfer does not involve its scheduler."""
+    def _send_blocks(self, request: HttpRequest, connection: HttpSession) -> None:
+        wanted = routes.json_object(request)
         core = {core.pinned.engine_id: core for core in self.cores}.get(wanted["remote_engine_id"])
         if core is None or core.fails_transfers:
             raise ApiError("The transfer failed.", status=500)
+        if core.stopped and not self.asleep:
+            self._unread.append((request, connection))
+            return
         request_id = str(wanted["remote_request_id"])
         asyncio.get_running_loop().call_later(
             float(wanted["transfer_s"]),
@@ -362,16 +370,19 @@ class SimulatedReplica:
 
     def _status(self, marker: str) -> Json:
         """Its load, and how many recent requests held the marker."""
-        wanted = marker.encode()
+        wanted, ranks = marker.encode(), range(len(self.cores))
+        marked = [seen for seen in self.received if seen.path in routes.WIRES and wanted in seen.raw]
         return {
             "running": self.running,
+            "running_by_rank": [core.batcher.running for core in self.cores],
             "waiting": self.waiting,
             "most_held": self.most_held,
             "most_held_by_rank": self.most_held_by_rank,
             "pinned": self.pinned,
             "expired_leases": self.expired_leases,
             "remote_prefills": self.remote_prefills,
-            "marked": sum(wanted in seen.raw for seen in self.received if seen.path in routes.WIRES),
+            "marked": len(marked),
+            "marked_by_rank": [sum(rank in seen.ranks for seen in marked) for rank in ranks],
         }
 
     def _sleep(self) -> None:

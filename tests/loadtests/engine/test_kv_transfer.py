@@ -23,9 +23,16 @@ async def test_the_decode_replica_reads_the_prompt_and_frees_the_prefill_replica
     assert (prefill.pinned, prefill.cores[0].batcher.kv_used_tokens) == (1, len(RIGHT.prompt_token_ids))
     _, http = await serve(kv_connector=True)
     answer = await http.post(CHAT, json=body)
-    assert (text_in(answer), cached_in(answer)) == (RIGHT.text, len(RIGHT.prompt_token_ids) - 1)
+    assert (text_in(answer), cached_in(answer)) == (RIGHT.text, 0)  # what the prefill replica had cached
     assert (prefill.pinned, prefill.cores[0].batcher.kv_used_tokens) == (0, 0)
     assert (await http.post("/sim/status", json={})).json()["remote_prefills"] == 1
+
+
+async def test_the_decode_replica_computes_only_the_prompts_last_token(serve):
+    _, body = await prefilled(serve)
+    del body["kv_transfer_params"]["remote_prefill_cached_tokens"]  # it then reports its own figure
+    _, http = await serve(kv_connector=True)
+    assert cached_in(await http.post(CHAT, json=body)) == len(RIGHT.prompt_token_ids) - 1
 
 
 async def test_the_token_routes_hand_over_too(serve):
@@ -74,11 +81,30 @@ async def test_a_failed_transfer_follows_the_policy(serve, policy, cause):
     whole, streamed = await http.post(CHAT, json=body), await http.post(CHAT, json=body | {"stream": True})
     if policy == "fail":
         assert (whole.status_code, streamed.status_code) == (500, 200)
-        assert streamed.text.startswith('data: {"error": {"message": "Internal server error"')
+        role, error, done = streamed.text.strip().split("\n\n")
+        assert '"role":"assistant"' in role and "Internal server error" in error and done == "data: [DONE]"
     else:
         assert (text_in(whole), cached_in(whole)) == (RIGHT.text, 0)
     assert (decode.remote_prefills, decode.waiting) == (0, 0)
     assert prefill.pinned == (cause not in ("killed", "restarted"))  # until the lease ends
+
+
+async def test_a_read_from_a_hung_prefill_replica_waits_while_other_requests_are_answered(serve):
+    prefill, body = await prefilled(serve, kv_lease_s=3600)
+    decode, http = await serve(kv_connector=True, kv_load_failure_policy="recompute")
+    prefill.inject(Fault.HANG)
+    request = asyncio.create_task(http.post(CHAT, json=body))
+    await until(lambda: decode.waiting)
+    assert text_in(await http.post(CHAT, json=WORDY)) == RIGHT.text
+    assert not request.done()
+    prefill.heal()
+    assert text_in(await request) == RIGHT.text
+
+
+async def test_a_remote_prefill_without_blocks_kills_the_engine(serve):
+    replica, http = await serve(kv_connector=True)
+    answer = await http.post(CHAT, json=WORDY | {"kv_transfer_params": {"do_remote_prefill": True}})
+    assert (answer.status_code, replica.faults) == (500, {Fault.ENGINE_DEATH})
 
 
 async def test_a_refusal_by_the_decode_replica_frees_the_blocks(serve):
