@@ -1,31 +1,20 @@
-"""A drill's scenarios and sizes."""
+"""A drill's sizes."""
 
 import math
 from dataclasses import dataclass
 
-from loadtests.engine import Fault
+from loadtests.drill.shapes import PLAIN, DeploymentShape
 
-NO_FAULT, POISONED, ASKED_FOR_GARBAGE = "none", "poison", "asked_for_garbage"
-
-# To a gateway that is given URLs, a kill that leaves an orphan is just a kill.
-SCENARIOS = (
-    NO_FAULT,
-    *(str(fault) for fault in Fault if fault is not Fault.ORPHAN),
-    POISONED,
-    ASKED_FOR_GARBAGE,
-)
-
-MODEL = "sim"
 _SLOTS = 255  # of a replica's 256, where the gateway keeps one for its probes
 
 
 @dataclass(frozen=True, slots=True)
 class DrillPlan:
     answers: int = 60  # in flight when the fault strikes
-    replicas: int = 3
+    replicas: int = 3  # that decode
     kinds: tuple[str, ...] = ("chat",)
     token_rate: int = 20  # for each answer; prefills take what Llama 8B takes on an H200
-    input_tokens: int = 100
+    shape: DeploymentShape = PLAIN
     answer_s: float = 8.0  # about how long the first answer still runs after the fault
     grace_s: float = 10.0  # what a gateway is given to stop using the faulty replica
     watch_s: float = 10.0  # for how long new requests are sent after that
@@ -33,8 +22,12 @@ class DrillPlan:
     patience_s: float = 45.0  # a client gives up after this long without a token
 
     @property
+    def processes(self) -> int:
+        return self.replicas + self.shape.prefill_replicas
+
+    @property
     def replica_flags(self) -> list[str]:
-        return ["--model", MODEL, "--token-rate", str(self.token_rate)]
+        return [*self.shape.replica_flags, "--token-rate", str(self.token_rate)]
 
 
 def replicas_for(answers: int, kinds: tuple[str, ...] = ("chat",)) -> int:

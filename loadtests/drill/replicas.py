@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
 import httpx
 
@@ -22,7 +24,10 @@ class ReplicaProcess:
     async def start(self) -> None:
         command = [sys.executable, "-m", "loadtests.engine", "--port", str(self._port), *self._flags]
         self._process = await asyncio.create_subprocess_exec(
-            *command, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT
+            *command,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            env=os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"},
         )
         assert self._process.stdout
         line = (await self._process.stdout.readline()).decode().strip()
@@ -36,10 +41,11 @@ class ReplicaProcess:
                 self._process.kill()
             await self._process.wait()
 
-    async def inject(self, fault: str) -> None:
-        (await self._http.post(f"{self.url}/sim/fault", json={"fault": fault})).raise_for_status()
+    async def inject(self, fault: str, rank: int | None = None) -> None:
+        order = {"fault": fault, "engine": rank}
+        (await self._http.post(f"{self.url}/sim/fault", json=order)).raise_for_status()
 
-    async def status(self, marker: str = "") -> dict[str, int] | None:
+    async def status(self, marker: str = "") -> dict[str, Any] | None:
         """Its load, and how many recent requests held the marker. None when it is dead."""
         try:
             return dict((await self._http.post(f"{self.url}/sim/status", json={"marker": marker})).json())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
-from loadtests.engine import WholeChoice, expected_answers
+from loadtests.engine import Options, WholeChoice, expected_answers
 from loadtests.engine.params import CHAT, COMPLETIONS, ApiError
 from loadtests.load.reply import ReceivedChoice, ReceivedResponse
 
@@ -37,12 +37,12 @@ def structural_flaw(reply: ReceivedResponse) -> AnswerFlaw | None:
     return _length_flaw(reply)
 
 
-def exact_flaw(reply: ReceivedResponse) -> AnswerFlaw | None:
-    """The request must be greedy or seeded, and its replicas simulated."""
+def exact_flaw(reply: ReceivedResponse, options: Options | None = None) -> AnswerFlaw | None:
+    """The request must be greedy or seeded, and its replicas simulated. The options name their adapters."""
     if flaw := structural_flaw(reply):
         return flaw
     try:
-        answers = expected_answers(reply.body, reply.path)
+        answers = expected_answers(reply.body, reply.path, options)
     except ApiError as refusal:
         return AnswerFlaw("a request that the simulated model refuses", refusal.message)
     for index, answer in enumerate(answers):

@@ -8,6 +8,7 @@ from loadtests import gateways
 from loadtests.drill.plan import DrillPlan, replicas_for
 from loadtests.drill.runs import drill_fresh, drill_running
 from loadtests.drill.scoring import DrillObservation, score
+from loadtests.drill.shapes import SHAPES
 from loadtests.engine import SimulatedReplica
 from loadtests.load.bodies import KINDS, chat_body
 from loadtests.load.client import LoadClient
@@ -25,7 +26,33 @@ async def test_a_score_tells_silent_losses_from_errors_and_times_only_pauses_aft
     result = score(
         "gateway", "garbage", DrillObservation(10, 2, [whole, refused, garbled], [whole], [garbled], 1)
     )
-    assert result.cells() == ["gateway", "garbage", "2", "1", "2", "1", "2.50 s", "1 of 2", "1 of 1"]
+    assert result.cells() == ["gateway", "garbage", "2", "1", "2", "1", "2.50 s", "1 of 2", "1 of 1", "-"]
+
+
+async def test_an_answer_from_the_wrong_weights_is_lost():
+    shape = SHAPES["adapters"]
+    mixed_up = {"sql": shape.adapters["sql"], "legal": shape.adapters["sql"]}
+    async with (
+        SimulatedReplica(speed=20, max_loras=1, lora_modules=mixed_up) as replica,
+        LoadClient(replica.url) as client,
+    ):
+        replies = [await client.ask(chat_body(model, "Hello", 8)) for model in ("sim", "sql", "legal")]
+    result = score("gateway", "none", DrillObservation(0, 0, replies, [], [], 0), shape)
+    assert (result.whole, result.flaws) == (2, {"wrong text": 1})
+
+
+@pytest.mark.parametrize(
+    ("changes", "ejected", "failures"),
+    [
+        ({}, {"http://struck": "hung"}, []),
+        ({}, {"http://healthy": "hung"}, ["healthy replicas were taken out"]),
+        ({"left_pinned": 1}, None, ["blocks were left pinned"]),
+        ({"remote_prefills": 0}, None, ["no prefill replica was used"]),
+    ],
+)
+def test_a_drill_can_fail_with_every_answer_whole(changes, ejected, failures):
+    seen = replace(DrillObservation(0, 0, [], [], [], 0, ["http://healthy"], remote_prefills=1), **changes)
+    assert score("gateway", "hang", seen, SHAPES["prefill"], ejected).failures == failures
 
 
 @pytest.mark.parametrize(("answers", "replicas"), [(2, 3), (510, 3), (511, 4), (1000, 5)])

@@ -270,6 +270,18 @@ def test_an_interrupted_run_fails_and_still_reports(url):
     assert figures["sent"] > 0
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--fault", "hang_rank"], "--fault hang_rank needs --shape ranks"),
+        (["--shape", "prefill", "--gateway", "nginx"], "start another gateway yourself"),
+    ],
+)
+def test_a_drill_refuses_what_its_shape_does_not_have(flags, words):
+    result = loadtest("drill", *flags)
+    assert (result.exit_code, words in result.output) == (2, True)
+
+
 def test_a_peer_that_is_not_installed_is_named_as_skipped(tmp_path):
     result = loadtest("drill", "--gateway", "nginx", "--peers-dir", tmp_path, "--json")
     assert (result.exit_code, json.loads(result.stdout)) == (1, {"scores": [], "skipped": ["nginx"]})
