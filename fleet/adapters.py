@@ -11,6 +11,8 @@ class ReplicaAdapters:
     """Each is by the adapter's name."""
 
     paths: dict[str, str] = field(default_factory=dict)  # of those that it has loaded
+    listed: bool = False  # this process has said which it has
+    outvoted: frozenset[str] = frozenset()  # more replicas of its version have these names from another path
     failures: dict[str, str] = field(default_factory=dict)  # why a load has lately failed
     loading: int = 0  # this gateway's calls to load one
     loading_elsewhere: bool = False

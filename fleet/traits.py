@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fleet.known_answer import KnownAnswer
+
 
 @dataclass(slots=True)
 class Traits:
@@ -17,6 +19,9 @@ class Traits:
     has_token_routes: bool = False  # render, generate and derender, which `--enable-scale-out` adds
     accepts_priority: bool = True
     refused_fields: tuple[str, ...] = ()  # of those that the gateway adds to a streamed request
+    known_answers: tuple[KnownAnswer, ...] = ()  # in the last check that it passed, if it generates
+    caches_prefixes: bool = True
+    has_nixl: bool = False  # its metrics show vLLM's NixlConnector
     max_loras: int | None = None
     dp_ranks: int = 1
     takes_dp_rank: bool = False  # it has several, and runs a request on the one that a header names

@@ -30,6 +30,9 @@ class ModelCatalog:
                 raise GatewayError(400, "missing_model", "Name a `model`. GET /v1/models lists them.")
             return allowed[0]
         model = self.owner_of(name)
+        if model is None and self._listers_of(name):
+            message = f"Several models have an adapter {name!r}. The config must name one, in `adapters`."
+            raise GatewayError(404, "model_not_found", message)
         if model is None:
             known = ", ".join(list(self._names_for(tenant))[:20])
             raise GatewayError(
@@ -43,10 +46,8 @@ class ModelCatalog:
         model = self._models.get(name) or self._models.get(self._aliases.get(name, ""))
         if model is not None:
             return model
-        for model in self._models.values():
-            if name in model.adapters.names:
-                return model
-        return None
+        listers = self._listers_of(name)
+        return listers[0] if len(listers) == 1 else None
 
     async def describe(self, exchange: Exchange, tenant: Tenant, name: str) -> None:
         """One model, or with no name all that the tenant may use."""
@@ -55,6 +56,9 @@ class ModelCatalog:
         else:
             cards = [self._card(name, model) for name, model in self._names_for(tenant).items()]
             reply_json(exchange, {"object": "list", "data": cards})
+
+    def _listers_of(self, adapter: str) -> list[Model]:
+        return [model for model in self._models.values() if adapter in model.adapters.names]
 
     def _names_for(self, tenant: Tenant) -> dict[str, Model]:
         return {

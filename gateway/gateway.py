@@ -103,6 +103,10 @@ class Gateway:
             for request in list(model.requests.values()):
                 request.reauthorize(self.tenants)
 
+    def is_unknown(self, name: str | None) -> bool:
+        """It may be an adapter that was loaded a moment ago, which `adapter_discovery.refresh` would find."""
+        return bool(name) and self.catalog.owner_of(name or "") is None
+
     def proxy_request(
         self,
         exchange: Exchange,
@@ -163,7 +167,7 @@ class Gateway:
                 request = await self.parser.parse(route, exchange.body, self.listener.limits.parse_time_s)
             if len(request.body) != len(exchange.body):
                 self.listener.memory.replace_body(exchange, request.body)
-            if request.model and self.catalog.owner_of(request.model) is None:
+            if self.is_unknown(request.model):
                 await self.adapter_discovery.refresh()
             if generation != self.tenants.generation:  # the keys changed while its body was arriving
                 tenant = self.tenants.authenticate(exchange.headers)
@@ -199,7 +203,7 @@ class Gateway:
         await self.proxy_request(exchange, request, tenant, model, recorder).run(self.observers)
 
     async def _describe(self, exchange: Exchange, tenant: Tenant, name: str) -> None:
-        if name and self.catalog.owner_of(name) is None:
+        if self.is_unknown(name):
             await self.adapter_discovery.refresh()
         await self.catalog.describe(exchange, tenant, name)
 

@@ -21,6 +21,7 @@ from gateway.errors import GatewayError
 from gateway.hosted.provider import HostedProvider
 from gateway.http.upstream import Upstream
 from gateway.kv_events.driver import KvEventsDriver
+from gateway.prefill.pairing import PrefillPairing
 from gateway.pricing import ModelCosts
 from gateway.proxy.outliers import OutlierDetector
 from gateway.proxy.poison import PoisonList
@@ -72,7 +73,7 @@ class Model:
         self.context_tokens: int | None = None  # the longest of any ready replica, if all are known
         self.lacks_token_routes = False  # some ready replica does
         self.prefill: Model | None = None  # its prefill replicas, which clients cannot name
-        self.prefill_shares_versions = False  # one list of `urls` names the versions of both roles
+        self.prefill_pairing = PrefillPairing(pool)
         self.kv_transfer = KvTransferSettings()
         self.split: TrafficSplit | None = None  # while a rollout runs
         self.on_answer: Callable[[AnswerRecord], None] = lambda record: None  # called only then

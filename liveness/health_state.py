@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from fleet.known_answer import KnownAnswers
 from fleet.replica import Replica
-from liveness.detection.known_answers import KnownAnswers
 from liveness.detection.silence import Silence
 from liveness.probes.progress import Progress, engines_that_rose, fewest_generated
 
@@ -154,6 +154,7 @@ class HealthState:
         elif outcome is ProbeOutcome.REFUSED:
             # The next process on this port may have other weights.
             self.check.passed = self.check.latest = None
+            replica.traits.known_answers = ()
             self.check.taken_at, self.healthy_since = NEVER, math.inf
 
     def record_ping(self, outcome: ProbeOutcome, now: float) -> None:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from fleet.flags import AfterDrain, Flag
+from fleet.known_answer import KnownAnswers
 from fleet.orders.enforcer import RELEASED
 from fleet.pool import Pool
 from fleet.replica import Replica, State
 from fleet.state_store import StateStore
 from liveness.detection import slow_replicas
 from liveness.detection.diagnosis import Diagnosis, HealthAction, RestartCause, diagnose, evidence, live_ranks
-from liveness.detection.known_answers import KnownAnswers, ReferenceAnswers, grade
+from liveness.detection.known_answers import ReferenceAnswers, grade
 from liveness.detection.silence_tracking import (
     FLOWING_S,
     QUIET_WHEN_IDLE,
@@ -167,6 +168,7 @@ class HealthMonitor:
         replica.answers_wrongly = bool(result.fault)
         if not result.fault:
             replica.vouched_at, health.must_pass_check = check.tried_at, False
+            replica.traits.known_answers = () if replica.traits.pools else answers
 
     def restart(self, replica: Replica, reason: str, now: float) -> bool:
         """An operator's restart, which no budget or pause holds back."""

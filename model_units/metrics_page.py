@@ -10,6 +10,7 @@ _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
 _LONGEST_LINE = 4096
 _MOST_SAMPLES = 2048
 MOST_DP_RANKS = 256
+NIXL_METRIC = b"vllm:nixl_num_failed_transfers"  # only a replica with NixlConnector has it
 
 
 def _number(text: bytes) -> float | None:

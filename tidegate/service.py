@@ -346,7 +346,9 @@ class Service:
             model = self.gateway.models[name]
             model.prefill = self.gateway.prefill_pools.get(pool_name(name, "prefill"))
             model.kv_events.prefill = model.prefill.kv_events if model.prefill else None
-            model.kv_transfer, model.prefill_shares_versions = settings.prefill, settings.lists_both_roles
+            model.kv_transfer, pairing = settings.prefill, model.prefill_pairing
+            pairing.shares_versions = settings.has_only_urls
+            pairing.compares_answers = settings.liveness.check_answers_every_s > 0
 
     def _retire(self, name: str) -> None:
         """Stops a model's new requests, and closes it once those in flight have ended."""

@@ -15,6 +15,7 @@ from gateway.settings import MAX_ADAPTERS
 from gateway.side_calls import CallBroke, ErrorResponse, fetch
 
 _LIST_WITHIN_S = 2.0
+_LOAD_MARGIN = 3
 _LONGEST_NAME = 256
 _LONGEST_ERROR = 300
 _LOADING_IS_OFF = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
@@ -36,6 +37,11 @@ class AdapterClient:
     ) -> None:
         self._pool, self._registry, self._upstream = pool, registry, upstream
         self._loads: dict[tuple[Replica, str], asyncio.Task[None]] = {}
+        self._took_s: dict[str, float] = {}  # each adapter's longest load
+
+    def longest_load_s(self, name: str) -> float:
+        """With a wide margin."""
+        return min(LOAD_WITHIN_S, _LOAD_MARGIN * self._took_s.get(name, LOAD_WITHIN_S))
 
     async def read_list(self, replica: Replica) -> None:
         """What is known stays as it is if the replica gives no list."""
@@ -70,6 +76,7 @@ class AdapterClient:
             async with asyncio.timeout(LOAD_WITHIN_S):
                 await fetch(self._upstream(replica), b"/v1/load_lora_adapter", body)
             adapters.paths[name] = path
+            self._took_s[name] = max(self._took_s.get(name, 0.0), time.monotonic() - began_at)
         except ErrorResponse as error:
             failure = _message(error)
             await self.read_list(replica)  # another gateway may have loaded it first

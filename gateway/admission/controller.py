@@ -52,6 +52,11 @@ class AdmissionController:
     def has_target(self) -> bool:
         return self._target is not None
 
+    @property
+    def aim_s(self) -> float:
+        """The time to the first token that it admits requests for."""
+        return math.inf if self._target is None else self._target.aim_s
+
     def offer(self, reservation: Reservation, now: float, wait: bool = True) -> None:
         """A new request. Afterwards it has a replica, or a refusal, or it waits to be notified of one."""
         reservation.queued_at = now
@@ -178,13 +183,16 @@ class AdmissionController:
             return
         self.dispatch(now)
         for reservation in self._overdue(now):
-            self._refuse_waiting(reservation, refusals.timed_out(self.pool, now - reservation.queued_at))
+            self._refuse_waiting(
+                reservation,
+                refusals.timed_out(self.pool, now - reservation.queued_at, self._lacked_adapter(reservation)),
+            )
         displaced = self._waiting.displaced()
         versions = {None, *(r.version for r in self.pool.replicas.values())} if displaced else set()
         for reservation in displaced:
             outdated = reservation.version not in versions and bool(self.router.ready)
             if reservation.load is None and (outdated or now > reservation.deadline):
-                self._waiting.discard(reservation)
+                self.withdraw(reservation)
                 reservation.refusal = refusals.stranded(outdated)
                 reservation.notify()
 
@@ -201,7 +209,10 @@ class AdmissionController:
     def _place_moving(self, reservations: list[Reservation], now: float) -> None:
         misses = 0
         for reservation in reservations:
-            misses += not self._place(reservation, now)
+            if not self._place(reservation, now):
+                misses += 1
+                if reservation.adapter is not None and self.router.has_free_slot:
+                    self.router.hold_back_for(reservation)
             if misses and (misses >= _MOST_MISSES or not self.router.has_free_slot):
                 return
 
@@ -238,7 +249,7 @@ class AdmissionController:
             return False
         is_new = reservation in self.queues[reservation.rank]
         if not is_new:
-            self._waiting.discard(reservation)
+            self.withdraw(reservation)
             self._release(reservation, now)
         elif self._in_time(reservation, load, now):
             self._waiting.serve(reservation)
@@ -280,9 +291,9 @@ class AdmissionController:
         if reservation.rank == BATCH or not self.running_batch:
             return None
         for load in self.router.ready:
-            if self.router.allows(load, reservation) and (victims := load.batch_in_the_way(reservation)):
+            if victims := self.router.batch_in_the_way(load, reservation):
                 for victim in victims:
-                    self._waiting.discard(victim)
+                    self.withdraw(victim)
                     self._release(victim, now)
                     victim.deadline = math.inf
                     self._waiting.add_paused(victim)
@@ -346,6 +357,9 @@ class AdmissionController:
                 limit_s = max(limit_s, self._settings.start_timeout_s)
             overdue += queue.queued_before(now - limit_s)
         return overdue
+
+    def _lacked_adapter(self, reservation: Reservation) -> str | None:
+        return reservation.adapter if self.router.has_free_slot else None
 
     def _is_cold(self) -> bool:
         return self.starts_on_demand and all(

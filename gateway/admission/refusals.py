@@ -11,8 +11,9 @@ def full(pool: Pool) -> GatewayError:
     return _no_replica(pool) or GatewayError(429, "queue_full", message)
 
 
-def timed_out(pool: Pool, waited_s: float) -> GatewayError:
-    message = f"Model {pool.model!r} is at capacity: no slot came free in {waited_s:.0f} s. Retry later."
+def timed_out(pool: Pool, waited_s: float, adapter: str | None = None) -> GatewayError:
+    what = "slot" if adapter is None else f"slot for the adapter {adapter!r} (--max-loras)"
+    message = f"Model {pool.model!r} is at capacity: no {what} came free in {waited_s:.0f} s. Retry later."
     return _no_replica(pool) or GatewayError(503, "queue_timeout", message)
 
 

@@ -48,6 +48,7 @@ class BatchRun:
         self._disk, self._folder = disk, TenantFolder.of(disk.path, tenant)
         self._settings, self._feeder_of = settings, feeder_of
         self._unanswered: Counter[str | None] = Counter()  # by the model's name in the file
+        self._looked_for: set[str | None] = set()  # among replicas' adapters
         self._costs: dict[Model, LineCosts] = {}
         self._unsaved: tuple[list[bytes], list[bytes]] = [], []  # for the output file and the error file
         self._unsaved_bytes = 0
@@ -125,6 +126,9 @@ class BatchRun:
         if line.error is not None:
             raise line.error
         gateway, tenant = self._gateway, await self._tenant()
+        if gateway.is_unknown(line.model) and line.model not in self._looked_for:
+            self._looked_for.add(line.model)
+            await gateway.adapter_discovery.refresh()
         model = gateway.catalog.find(line.model, tenant)
         route = ROUTES[self.batch.endpoint.encode()]
         request = await gateway.parser.parse(route, line.body, gateway.listener.limits.parse_time_s)
@@ -148,7 +152,9 @@ class BatchRun:
                 self._record(line, results.not_run(batch_id, line, error), failed=True)
                 return
             status, refusal = exchange.status, exchange.error
-            found_no_room = status == 429 or (refusal is not None and refusal.is_temporary)
+            found_no_room = status == 429 or (
+                refusal is not None and refusal.is_temporary and refusal.code != "adapter_unavailable"
+            )
             failures += not found_no_room
             if not found_no_room and (status < 500 or failures >= _MOST_FAILURES):
                 result = results.answered(batch_id, line, status, exchange.whole or b"")

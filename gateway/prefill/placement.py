@@ -1,22 +1,10 @@
 """Decides whether a prefill replica reads a request's prompt, and which one. No I/O."""
 
-from enum import StrEnum
-
 from fleet.replica import Replica
 from gateway.kv_events.keys import PromptBlocks
 from gateway.model import Model
+from gateway.prefill.pairing import PrefillOutcome
 from gateway.routing.reservation import ReplicaLoad, Reservation
-
-
-class PrefillOutcome(StrEnum):
-    """Of a prompt that is long enough. After any but the first, the decode replica reads it."""
-
-    TRANSFERRED = "transferred"
-    NO_ROOM = "no_room"  # no prefill replica could read it in time
-    OTHER_WEIGHTS = "other_weights"
-    PREFILL_FAILED = "prefill_failed"
-    NO_BLOCKS = "no_blocks"  # the prefill replica's reply named none to fetch
-    TRANSFER_FAILED = "transfer_failed"
 
 
 def reserve_prefill(model: Model, reservation: Reservation, now: float) -> Reservation | None:
@@ -30,21 +18,25 @@ def reserve_prefill(model: Model, reservation: Reservation, now: float) -> Reser
         or uncached < model.kv_transfer.min_tokens
     ):
         return None
-    place = _for_its_prompt(reservation, decode.replica)
-    if model.prefill_shares_versions:
-        place.version = decode.replica.version
+    place, pairing, replica = (
+        _for_its_prompt(reservation, decode.replica),
+        model.prefill_pairing,
+        decode.replica,
+    )
+    place.accepts = lambda other: pairing.objection(replica, other, prefill.pool, now) is None
     if reservation.blocks is not None:
-        place.blocks = PromptBlocks(reservation.blocks.keys, place.version and reservation.blocks.version)
+        version = reservation.blocks.version if pairing.shares_versions else None
+        place.blocks = PromptBlocks(reservation.blocks.keys, version)
     prefill.admission.offer(place, now, wait=False)
-    if place.load is None or _is_sooner_on_decode(reservation, decode, place.load, now):
-        outcome = PrefillOutcome.NO_ROOM
-    elif not _have_same_weights(model, prefill, decode.replica, place.load.replica):
-        outcome = PrefillOutcome.OTHER_WEIGHTS
-    else:
+    if place.load is not None and _is_soon_enough(model, reservation, decode, place.load, now):
         model.admission.set_remote_prefill(reservation, True, now)
         return place
     prefill.admission.settle(place, None, now)  # it stays in the demand for prefill replicas
-    model.stats.remote_prefills[outcome] += 1
+    objections = [
+        pairing.objection(replica, load.replica, prefill.pool, now) for load in prefill.admission.router.ready
+    ]
+    outcome = objections[0] if objections and all(objections) else None
+    model.stats.remote_prefills[outcome or PrefillOutcome.NO_ROOM] += 1
     return None
 
 
@@ -68,25 +60,12 @@ def _for_its_prompt(reservation: Reservation, decode: Replica) -> Reservation:
     return place
 
 
-def _is_sooner_on_decode(
-    reservation: Reservation, decode: ReplicaLoad, prefill: ReplicaLoad, now: float
+def _is_soon_enough(
+    model: Model, reservation: Reservation, decode: ReplicaLoad, prefill: ReplicaLoad, now: float
 ) -> bool:
-    """Reading it there holds up the answers there, so that is done only to keep it from being late."""
-    is_late = prefill.prefill_until > reservation.first_token_due_at
+    """Reading it on the decode replica holds up the answers there, so it is done only to be on time."""
+    if reservation.promised:  # admission has counted on the decode replica to meet `queue.target_ttft`
+        return prefill.prefill_until <= reservation.queued_at + model.admission.aim_s
     own_s = reservation.prefill_units / decode.replica.capacity
-    return is_late and max(decode.prefill_until, now + own_s) + own_s < prefill.prefill_until
-
-
-def _have_same_weights(model: Model, prefill: Model, ours: Replica, theirs: Replica) -> bool:
-    """A KV cache from other weights would give a wrong answer, with no error.
-
-    Versions that are hashes of two different commands cannot be compared. Then each role must have one
-    version only, so that neither is in the middle of an update.
-    """
-    if ours.traits.model_root is None or ours.traits.model_root != theirs.traits.model_root:
-        return False
-    return model.prefill_shares_versions or all(
-        replica.version == one.version
-        for pool, one in ((model.pool, ours), (prefill.pool, theirs))
-        for replica in pool.replicas.values()
-    )
+    on_decode_at = max(decode.prefill_until, now + own_s) + own_s
+    return prefill.prefill_until <= max(reservation.first_token_due_at, on_decode_at)

@@ -9,12 +9,15 @@ _PATHS = (b"/v1/chat/completions", b"/v1/completions")
 # These need the prompt's logits, use its blocks more than once, or make the prompt depend on `max_tokens`.
 _NOT_TRANSFERRED = ("echo", "prompt_logprobs", "use_beam_search", "truncate_prompt_tokens")
 
-PREFILL_EDITS: Edits = {
+ONE_TOKEN: Edits = {
     "max_tokens": 1,
     "max_completion_tokens": None,
     "min_tokens": None,
     "stream": False,
     "stream_options": None,
+}
+PREFILL_EDITS: Edits = {
+    **ONE_TOKEN,
     "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
 }
 

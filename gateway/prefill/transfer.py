@@ -7,30 +7,28 @@ from time import monotonic
 from msgspec import Raw
 
 from fleet.background_tasks import BackgroundTasks
-from fleet.flags import Flag
 from gateway.apis.request import Request
 from gateway.apis.usage import Usage, find_usage
 from gateway.errors import JSON_TYPE
 from gateway.http.exchange import Exchange
 from gateway.model import Model
-from gateway.prefill.placement import PrefillOutcome
-from gateway.prefill.protocol import PREFILL_EDITS, release_request, transfer_params
+from gateway.prefill.pairing import PrefillOutcome
+from gateway.prefill.protocol import ONE_TOKEN, PREFILL_EDITS, release_request, transfer_params
 from gateway.proxy.outgoing import for_replica, rank_header
 from gateway.routing.reservation import ReplicaLoad, Reservation
 from gateway.side_calls import CallBroke, ErrorResponse, fetch
 
-_REVIEW_EVERY_S = 0.1
+REVIEW_EVERY_S = 0.1
 _SPARE_S = 30.0  # beyond the longest that its prefill should take
 _GRACE_S = 1.0  # a call that is cut just as it ends leaves its blocks pinned, so a short one may finish
 _RELEASE_WITHIN_S = 5.0
-_TRUSTED_LEASE = 0.5  # the share of it within which the decode replica must have taken the request
-_TAKEN_WITHIN_S = 2.0  # by an engine that is working
+_TRUSTED_LEASE = 0.5  # the share of it within which the decode replica must show that it has the blocks
 
 _cleanups = BackgroundTasks()
 
 
 class KvTransfer:
-    """Await `prefilled`, send `params` to the decode replica once, and call `close` however that ends."""
+    """Run `prefill`, send `params` to the decode replica once, and call `close` however that ends."""
 
     def __init__(
         self, model: Model, decode: ReplicaLoad, place: Reservation, exchange: Exchange, request: Request
@@ -38,58 +36,72 @@ class KvTransfer:
         assert model.prefill is not None and place.load is not None
         self._model, self._prefill, self._decode = model, model.prefill, decode
         self._place, self._load, self.replica = place, place.load, place.load.replica
+        self._exchange, self._request = exchange, request
         self.params: Raw | None = None
-        self.outcome = PrefillOutcome.PREFILL_FAILED
+        self.outcome: PrefillOutcome | None = None  # once it is known
         self._used_units: float | None = None
-        self._leased_from = self._ready_at = monotonic()
-        self._is_settled = False
-        self._call = asyncio.create_task(self._read_prompt(exchange, request))
-        self.prefilled = asyncio.create_task(self._watch_call())
+        self._leased_from = monotonic()  # at the earliest
+        self._is_closed = False
+        self._call = asyncio.create_task(self._read_prompt())
 
-    def is_doubtful(self, now: float) -> bool:
-        """For a decode replica that may not have fetched the blocks yet.
+    async def prefill(self) -> None:
+        """Afterwards it has `params` to use at once, or else an `outcome`."""
+        load = self._load
+        unread_tokens = sum(each.prompt_tokens for each in load.reservations if not each.first_token_at)
+        deadline = monotonic() + load.longest_prefill_s(unread_tokens) + _SPARE_S
+        while load.finishes_requests and monotonic() < deadline and not self._call.done():
+            if not self.replica.api_blocked:  # or else its reply may be made, and held up
+                self._leased_from = monotonic()
+            await asyncio.wait([self._call], timeout=REVIEW_EVERY_S)
+        if self._call.done():
+            self._call.result()
+        if self.outcome is None and (self.params is None or self.is_overdue(monotonic())):
+            self.outcome = PrefillOutcome.PREFILL_FAILED
 
-        It would wait for good on a prefill replica that has hung. And it renews their lease only once the
-        request has reached its engine.
+    async def fetch_into_cache(self, reservation: Reservation) -> None:
+        """Has the decode replica fetch the blocks for an answer of one token. Its prefix cache keeps them."""
+        model, load, edits = self._model, self._decode, {**ONE_TOKEN, "kv_transfer_params": self.params}
+        headers, body = for_replica(
+            self._exchange, self._request, edits, reservation, model.pool.endpoint, load
+        )
+        call = asyncio.create_task(fetch(model.upstream(load.replica), self._target, body, headers))
+        try:
+            while not (call.done() or self.is_overdue(monotonic())):
+                await asyncio.wait([call], timeout=REVIEW_EVERY_S)
+        finally:
+            call.cancel()
+        fetched = call.done() and call.exception() is None and not self._lease_is_old(monotonic())
+        self.outcome = PrefillOutcome.TRANSFERRED if fetched else PrefillOutcome.TRANSFER_FAILED
+
+    def is_overdue(self, now: float) -> bool:
+        """For a decode replica that has not shown that it has the blocks.
+
+        It would wait for good on a prefill replica that has hung, and might read blocks that have been freed.
         """
-        if not self._load.finishes_requests:
-            return not self._is_settled or Flag.HUNG in self.replica.flags
-        if min(self._decode.last_life, self._load.last_life) > self._ready_at + _TAKEN_WITHIN_S:
-            self.settle()
-        return not self._is_settled and self._lease_is_old(now)
+        return not self._load.finishes_requests or self._lease_is_old(now)
 
-    def settle(self) -> None:
-        """Gives up the place on the prefill replica, which a drain there waits for."""
-        if not self._is_settled:
-            self._is_settled = True
-            self._prefill.admission.settle(self._place, self._used_units, monotonic())
+    def close(self) -> None:
+        """Counts the outcome, and gives up the blocks and the place on the prefill replica. Only once."""
+        if not self._is_closed:
+            self._is_closed, outcome = True, self.outcome or PrefillOutcome.INTERRUPTED
+            self._model.stats.remote_prefills[outcome] += 1
+            self._model.prefill_pairing.record(self._decode.replica, self.replica, outcome, monotonic())
+            if outcome is PrefillOutcome.TRANSFERRED or (self._call.done() and self.params is None):
+                self._settle()
+            else:
+                _cleanups.start(self._free_blocks())
 
-    def close(self, fetched: bool) -> None:
-        self.prefilled.cancel()
-        if fetched or (self._call.done() and self.params is None):
-            self.settle()
-        else:
-            _cleanups.start(self._free_blocks())
+    @property
+    def _target(self) -> bytes:
+        return self._request.route.path + self._exchange.query
+
+    def _settle(self) -> None:
+        self._prefill.admission.settle(self._place, self._used_units, monotonic())
 
     def _lease_is_old(self, now: float) -> bool:
         return now - self._leased_from > _TRUSTED_LEASE * self._model.kv_transfer.kv_lease_s
 
-    async def _watch_call(self) -> None:
-        load = self._load
-        unread_tokens = sum(each.prompt_tokens for each in load.reservations if not each.first_token_at)
-        deadline = monotonic() + load.longest_prefill_s(unread_tokens) + _SPARE_S
-        while self._load.finishes_requests and monotonic() < deadline:
-            waited_from = monotonic()
-            await asyncio.wait([self._call], timeout=_REVIEW_EVERY_S)
-            if self._call.done():
-                self._call.result()
-                if self.params is not None and not self._lease_is_old(monotonic()):
-                    self.outcome, self._ready_at = PrefillOutcome.TRANSFERRED, monotonic()
-                return
-            if not self.replica.api_blocked:  # or else its reply may be made, and held up
-                self._leased_from = waited_from
-
-    async def _read_prompt(self, exchange: Exchange, request: Request) -> None:
+    async def _read_prompt(self) -> None:
         prefill, place, load, replica = self._prefill, self._place, self._load, self.replica
         if place.adapter is not None and place.adapter not in replica.adapters.paths:
             await asyncio.shield(
@@ -97,9 +109,11 @@ class KvTransfer:
             )
         if place.adapter is not None and replica.adapters.paths.get(place.adapter) != place.adapter_path:
             return
-        headers, body = for_replica(exchange, request, PREFILL_EDITS, place, prefill.pool.endpoint, load)
+        headers, body = for_replica(
+            self._exchange, self._request, PREFILL_EDITS, place, prefill.pool.endpoint, load
+        )
         try:
-            reply = await fetch(prefill.upstream(replica), request.route.path + exchange.query, body, headers)
+            reply = await fetch(prefill.upstream(replica), self._target, body, headers)
         except CallBroke as error:
             prefill.outliers.record_failure(replica, f"a connection to it broke: {error}", monotonic())
         except ErrorResponse as error:
@@ -121,14 +135,7 @@ class KvTransfer:
         self._used_units = place.used_units(prefill.admission.cost, prompt_tokens, 1, usage.cached_tokens)
         self.params = transfer_params(reply)
         if self.params is None:
-            self.outcome = PrefillOutcome.NO_BLOCKS
-            if not self._model.stats.remote_prefills[self.outcome]:
-                reason = (
-                    "its reply names no KV blocks, so prompts are read twice: start it with NixlConnector"
-                )
-                prefill.pool.journal.record(
-                    "alert", reason, prefill.name, self.replica.id, alert="no_kv_transfer"
-                )
+            self.outcome = self.outcome or PrefillOutcome.NO_CONNECTOR
 
     async def _free_blocks(self) -> None:
         try:
@@ -137,7 +144,7 @@ class KvTransfer:
             if self.params is not None and self._load.finishes_requests:
                 await self._release(self.params)
         finally:
-            self.settle()
+            self._settle()
 
     async def _release(self, params: Raw) -> None:
         """Any decode replica can. If none does, the lease ends by itself."""

@@ -25,13 +25,15 @@ _ESTIMATE_ERROR: Final = 1.5  # a prompt seldom has this many times fewer tokens
 
 
 class RequestAccounting:
-    def __init__(self, model: Model, request: Request, tenant: Tenant, began_at: float) -> None:
+    def __init__(
+        self, model: Model, request: Request, tenant: Tenant, began_at: float, is_fallback: bool = False
+    ) -> None:
         self._model, self._request, self.tenant = model, request, tenant
         self.began_at = began_at
         self.hosted = False  # the hosted provider has been called
         self.moves = 0
         self._left = ""  # the replica of the last move
-        self._adapter = request.model if request.model in model.adapters.names else None
+        self._adapter = request.model if request.model in model.adapters.names and not is_fallback else None
         self.billed_name = self._adapter or model.name  # rights and usage go by it
         account = tenant.accounts.get(self.billed_name)
         self._account = account or tenant.accounts.setdefault(
@@ -72,7 +74,7 @@ class RequestAccounting:
         reservation.first_token_due_s = due_s = self._model.pool.on_time.deadline_s(prefill_s)
         reservation.first_token_due_at = self.began_at + due_s
         reservation.awaits_verdict = rank != BATCH and route.runs_model
-        if self._adapter is not None:
+        if self._adapter is not None and route.runs_model:  # it has its base model's tokenizer
             self._model.adapters.apply_to(reservation, self._adapter)
         if session:
             reservation.session = -1 - zlib.crc32(session, zlib.crc32(tenant.name.encode()))

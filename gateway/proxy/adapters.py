@@ -12,8 +12,10 @@ async def require_adapter(state: RequestState, load: ReplicaLoad, name: str) -> 
     """Loads it if need be. A result says that the request cannot be sent there."""
     reservation, replica = state.reservation, load.replica
     if name not in replica.adapters.paths and can_run_adapter(replica, reservation):
-        loading = state.model.adapter_client.load(replica, name, reservation.adapter_path or "")
-        if interrupted := await wait_in_place(state, load, loading):
+        client = state.model.adapter_client
+        loading = client.load(replica, name, reservation.adapter_path or "")
+        # A load stops the engine, so a slow one makes the replica suspect, as it would the next.
+        if interrupted := await wait_in_place(state, load, loading, client.longest_load_s(name)):
             return interrupted
     path = replica.adapters.paths.get(name)
     is_other_weights = state.exchange.started and path != state.adapter_path

@@ -23,7 +23,7 @@ class Ending(StrEnum):
     MISMATCH = "mismatch"  # the way that was tried does not continue what the client has
     DISCARDED = "discarded"  # its output looked corrupt, and no check of the replica cleared it
     NO_ADAPTER = "no_adapter"  # the replica lacks the request's adapter
-    TRANSFER_FAILED = "transfer_failed"  # its prompt's KV cache did not come from a prefill replica
+    NO_KV_CACHE = "no_kv_cache"  # its prompt's KV cache did not come from a prefill replica
     PAUSED = "paused"  # admission gave this batch request's slot to a more urgent one
     EVACUATED = "evacuated"  # admission gave it another replica, since its own is being emptied
 

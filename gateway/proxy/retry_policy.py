@@ -54,7 +54,7 @@ def decide(results: Sequence[AttemptResult], context: RetryContext) -> RetryDeci
     last = results[-1]
     if last.ending is Ending.ANSWERED:
         return RetryDecision(NextStep.FINISH, "the answer is whole")
-    if last.ending in (Ending.FIELD_REFUSED, Ending.WRONG_FORM, Ending.TRANSFER_FAILED):
+    if last.ending in (Ending.FIELD_REFUSED, Ending.WRONG_FORM, Ending.NO_KV_CACHE):
         return RetryDecision(NextStep.RETRY, "the same target may take it in another form")
     if last.ending is Ending.NO_ADAPTER:
         return RetryDecision(NextStep.MOVE, "another replica may have its adapter", _backoff_s(results))

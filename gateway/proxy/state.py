@@ -34,12 +34,13 @@ class RequestState:
         limits: LimitSettings,
         renamer: ModelRenamer,
         began_at: float,
+        is_fallback: bool = False,
     ) -> None:
         self.model, self.exchange, self.request, self.limits = model, exchange, request, limits
         self.relay = Relay(exchange, answer_for(request, model.continuable), renamer)
         self.translation: RequestTranslation | None = None  # for Messages and Responses
         self.fallbacks: FallbackChain | None = None
-        self.accounting = RequestAccounting(model, request, tenant, began_at)
+        self.accounting = RequestAccounting(model, request, tenant, began_at, is_fallback)
         # Admission writes into this the request's place on a replica, or its refusal.
         self.reservation = self.accounting.estimate(rank, exchange.headers.get(b"x-session-id"))
         self.reservation.deferred = exchange.deferred
@@ -64,7 +65,7 @@ class RequestState:
         """The same request, from its start, on another model."""
         tenant, began_at, rank = self.accounting.tenant, self.accounting.began_at, self.reservation.rank
         state = RequestState(
-            model, self.exchange, self.request, tenant, rank, self.limits, self.relay.renamer, began_at
+            model, self.exchange, self.request, tenant, rank, self.limits, self.relay.renamer, began_at, True
         )
         state.fallbacks, state.relay.recorder = self.fallbacks, self.relay.recorder
         state.accounting.rate_charge = self.accounting.rate_charge

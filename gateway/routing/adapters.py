@@ -7,7 +7,7 @@ long as the others keep coming, so it waits in the gateway's queue instead.
 from typing import Final
 
 from fleet.pool import Pool
-from fleet.replica import Replica
+from fleet.replica import Replica, State
 from gateway.routing.filters import Filter
 from gateway.routing.reservation import ReplicaLoad, Reservation
 from gateway.routing.scorers import Scorer, ScoringContext
@@ -24,7 +24,9 @@ def can_run_adapter(replica: Replica, reservation: Reservation) -> bool:
     path = replica.adapters.paths.get(adapter)
     if path is None:
         return reservation.loads_adapter and adapter not in replica.adapters.failures
-    return reservation.adapter_path is None or reservation.adapter_path == path
+    if reservation.adapter_path is None:
+        return adapter not in replica.adapters.outvoted
+    return reservation.adapter_path == path
 
 
 def max_loras(pool: Pool, load: ReplicaLoad) -> int:
@@ -44,10 +46,21 @@ def adapter_to_close(pool: Pool, load: ReplicaLoad, blocked: Reservation) -> str
 
 
 class AdapterFilter(Filter):
-    """It has the adapter, or can load it."""
+    """It has the adapter or can load it, and no other gateway is draining the adapter there.
+
+    A load waits for every rank, so it needs a replica that is wholly ready.
+    """
 
     def allows(self, load: ReplicaLoad, reservation: Reservation) -> bool:
-        return can_run_adapter(load.replica, reservation)
+        if reservation.adapter is None:
+            return True
+        replica = load.replica
+        may_load = replica.state is State.READY or reservation.adapter in replica.adapters.paths
+        return (
+            may_load
+            and can_run_adapter(replica, reservation)
+            and reservation.adapter not in load.closed_elsewhere
+        )
 
 
 class AdapterSlotFilter(Filter):
@@ -60,8 +73,6 @@ class AdapterSlotFilter(Filter):
         adapter = reservation.adapter
         if adapter is None:
             return True
-        if adapter in load.closed_elsewhere:
-            return False
         active = load.active_adapters()
         return adapter in active or len(active) < max_loras(self._pool, load)
 

@@ -51,6 +51,13 @@ class VersionFilter(Filter):
         return [rollout.new, *versions.retired]
 
 
+class PairingFilter(Filter):
+    """A prefill replica must go with the request's decode replica."""
+
+    def allows(self, load: ReplicaLoad, reservation: Reservation) -> bool:
+        return reservation.accepts is None or reservation.accepts(load.replica)
+
+
 class MoveFilter(Filter):
     """A request that moves leaves its place, and goes back to that replica only if no other could take it."""
 
@@ -81,12 +88,9 @@ class HoldBackFilter(Filter):
     def allows(self, load: ReplicaLoad, reservation: Reservation) -> bool:
         """A request that has moved goes before everyone, and one that was paused before its own class."""
         blocked = self.blocked
-        if (
-            load is not self.load
-            or blocked is None
-            or reservation is blocked
-            or reservation.avoid is not None
-        ):
+        if load is not self.load or blocked is None or reservation is blocked:
+            return True
+        if reservation.avoid is not None and blocked.avoid is None:
             return True
         adapter = reservation.adapter
         takes_no_adapter_slot = adapter is None or (
@@ -94,5 +98,7 @@ class HoldBackFilter(Filter):
         )
         if load.closed_adapter is not None and takes_no_adapter_slot:
             return True
+        if blocked.avoid is not None:
+            return False
         was_paused = reservation.deadline > 0
         return reservation.rank <= blocked.rank if was_paused else reservation.rank < blocked.rank

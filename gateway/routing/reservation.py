@@ -71,6 +71,7 @@ class Reservation:
         self.preferred: ReplicaLoad | None = None  # its first place, if that has room at once
         self.shared_step_units = 0.0  # of its prefill, which it saves if it is read with the prompt before it
         self.blocks: PromptBlocks | None = None  # of its prompt, if it was tokenized for the KV events
+        self.accepts: Callable[[Replica], bool] | None = None  # asked only of prefill replicas
         self.avoid: Replica | None = None  # taken only when no other replica is ready
         # Called when its wait ends in a place or a refusal, or when it loses its place while running.
         self.notify: Callable[[], None] = _nobody_waits
@@ -208,11 +209,14 @@ class ReplicaLoad:
             _PREFILL_MARGIN * tokens / (self.replica.traits.prefill_tokens_per_s or _UNMEASURED_TOKENS_PER_S)
         )
 
-    def batch_in_the_way(self, reservation: Reservation) -> list[Reservation]:
-        """The youngest batch requests whose pausing would make room for it, or none if that cannot."""
-        sequences, kv_tokens, victims = self.inflight, self.kv_tokens, []
+    def batch_in_the_way(self, reservation: Reservation, victims: list[Reservation]) -> list[Reservation]:
+        """Adds to `victims` the youngest batch requests that make room for it. Gives none if that cannot."""
+        sequences = self.inflight - sum([other.sequences for other in victims])
+        kv_tokens = self.kv_tokens - sum([other.kv_tokens for other in victims])
+        if victims and self.fits_beside(sequences, kv_tokens, reservation):
+            return victims
         for other in reversed(self.reservations):
-            if other.rank == BATCH and other.can_pause():
+            if other.rank == BATCH and other not in victims and other.can_pause():
                 victims.append(other)
                 sequences -= other.sequences
                 kv_tokens -= other.kv_tokens

@@ -11,14 +11,27 @@ from fleet.replica import Replica, State
 from gateway.kv_events.reported_cache import ReportedCaches
 from gateway.routing.adapters import AdapterFilter, AdapterScorer, AdapterSlotFilter, adapter_to_close
 from gateway.routing.affinity import PrefixAffinity
-from gateway.routing.filters import Filter, HoldBackFilter, MoveFilter, RoomFilter, VersionFilter, all_allow
-from gateway.routing.reservation import ReplicaLoad, Reservation
+from gateway.routing.filters import (
+    Filter,
+    HoldBackFilter,
+    MoveFilter,
+    PairingFilter,
+    RoomFilter,
+    VersionFilter,
+    all_allow,
+)
+from gateway.routing.reservation import BATCH, ReplicaLoad, Reservation
 from gateway.routing.scorers import BacklogScorer, PrefillScorer, Scorer, ScoringContext, StabilityScorer
 from model_units.cost import CostModel
 
 _HINTED_SHARE: Final = 0.9  # of its prompt, which a session's last replica is taken to have
 _SAMPLE: Final = 12  # in a larger fleet, the best of this many is as good as the best of all
 _COLD: Final = (State.STARTING, State.RESTARTING, State.ASLEEP)
+
+
+def _urgency(reservation: Reservation) -> tuple[bool, int]:
+    """The least goes first: an answer that has begun, and then the highest class."""
+    return reservation.avoid is None, reservation.rank
 
 
 class Router:
@@ -35,9 +48,15 @@ class Router:
 
         self._versions, self._hold_back = VersionFilter(pool, self.ready), HoldBackFilter()
         can_serve: list[Filter] = [self._versions, AdapterFilter()]
+        if pool.role == "prefill":
+            can_serve.append(PairingFilter())
         self._once_empty: list[Filter] = [*can_serve, MoveFilter(self.ready, can_serve)]
-        self._given_room: list[Filter] = [*self._once_empty, AdapterSlotFilter(pool), self._hold_back]
-        self._filters: list[Filter] = [RoomFilter(), *self._given_room]
+        self._filters: list[Filter] = [
+            RoomFilter(),
+            *self._once_empty,
+            AdapterSlotFilter(pool),
+            self._hold_back,
+        ]
         self._scorers: list[Scorer] = [
             PrefillScorer(),
             BacklogScorer(),
@@ -135,14 +154,24 @@ class Router:
             reservation.cached_tokens = hashed.get(best, 0.0)
         return best
 
-    def allows(self, load: ReplicaLoad, reservation: Reservation) -> bool:
-        """Whether it could go there, if there were room."""
-        return all_allow(self._given_room, load, reservation)
+    def batch_in_the_way(self, load: ReplicaLoad, reservation: Reservation) -> list[Reservation]:
+        """The batch requests whose pausing would let it run there, or none if that cannot."""
+        if not (all_allow(self._once_empty, load, reservation) and self._hold_back.allows(load, reservation)):
+            return []
+        if adapter_to_close(self._pool, load, reservation) is None:
+            return load.batch_in_the_way(reservation, [])
+        for adapter in load.adapters.keys() - load.adapters_elsewhere:
+            users = [other for other in load.reservations if other.adapter == adapter]
+            if all(other.rank == BATCH and other.can_pause() for other in users):
+                return load.batch_in_the_way(reservation, users)
+        return []
 
     def hold_back_for(self, reservation: Reservation) -> None:
-        """Only one replica is held back at a time, for the first blocked request of the highest class."""
+        """Only one replica is held back at a time, for the first of the most urgent requests."""
         held = self._hold_back
-        if held.blocked is None or reservation.rank < held.blocked.rank:
+        if held.load and held.blocked and not all_allow(self._once_empty, held.load, held.blocked):
+            self.stop_holding_back()
+        if held.blocked is None or _urgency(reservation) < _urgency(held.blocked):
             loads = [
                 load for load in self.ready if load.slots and all_allow(self._once_empty, load, reservation)
             ]

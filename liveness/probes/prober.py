@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from fleet.endpoint import PROBE_RANK
+from fleet.known_answer import KnownAnswer, KnownAnswers
 from fleet.pool import Pool
 from fleet.replica import Replica
-from liveness.detection.known_answers import ANSWER_TOKENS, PROMPTS, KnownAnswer, KnownAnswers
+from liveness.detection.known_answers import ANSWER_TOKENS, PROMPTS
 from liveness.detection.silence import UNMEASURED_TOKENS_PER_S
 from liveness.health_state import NEVER, HealthState, ProbeOutcome
 from liveness.probes.added_fields import FieldProbeFailed, try_added_fields
@@ -30,7 +31,7 @@ from liveness.probes.routes import (
     value_at,
 )
 from liveness.probes.schedule import GET_TIMEOUT_S, PROBE_TIMEOUT_S, probe_timeout_s
-from model_units.metrics_page import read_kv_tokens, read_max_loras
+from model_units.metrics_page import NIXL_METRIC, read_kv_tokens, read_max_loras
 
 # Each is one token in any tokenizer, and a random run of them is in no prefix cache.
 _WORDS = ("a", "an", "as", "at", "be", "by", "do", "go", "he", "if", "in", "is", "it", "me", "no", "of")
@@ -99,6 +100,8 @@ class Prober:
             traits = self._replica.traits
             traits.kv_tokens = traits.kv_tokens or read_kv_tokens(reply.body)
             traits.max_loras = read_max_loras(reply.body)
+            traits.caches_prefixes = b'enable_prefix_caching="False"' not in reply.body
+            traits.has_nixl = NIXL_METRIC in reply.body
         return reply
 
     async def check(self) -> list[KnownAnswers] | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from liveness.detection.known_answers import KnownAnswer
+from fleet.known_answer import KnownAnswer
 from liveness.health_state import ProbeOutcome
 from liveness.probes.client import ProbeReply
 

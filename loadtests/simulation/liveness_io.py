@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 
 from fleet.endpoint import PROBE_RANK
+from fleet.known_answer import KnownAnswer
 from fleet.pool import Pool
 from fleet.replica import Replica, State
 from fleet.state_store import StateStore
-from liveness.detection.known_answers import PROMPTS, KnownAnswer
+from liveness.detection.known_answers import PROMPTS
 from liveness.detection.silence_tracking import quiet_s
 from liveness.health_state import HealthState, ProbeOutcome
 from liveness.monitor import TICK_S, HealthMonitor

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 
 from fleet.endpoint import Endpoint
 from fleet.journal import Journal
+from fleet.known_answer import KnownAnswer
 from fleet.pool import Pool
 from fleet.replica import Replica, State, Work
 from fleet.state_store import StateStore
-from liveness.detection.known_answers import PROMPTS, KnownAnswer
+from liveness.detection.known_answers import PROMPTS
 from liveness.health_state import ProbeOutcome
 from liveness.monitor import TICK_S, HealthMonitor
 from liveness.probes.schedule import GET_TIMEOUT_S, ProbeKind, probe_timeout_s

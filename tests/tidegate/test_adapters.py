@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 
 import httpx
 import pytest
 
+from fleet.endpoint import Endpoint
 from fleet.replica import State
 from loadtests.engine import SimulatedReplica, expected_answer
 from loadtests.engine.options import Options
@@ -14,6 +16,9 @@ from tests.gateway.rig import CHAT, chat, code_of, key, sdk, tenants_named
 from tests.tidegate.whole_gateway import gateway_for, model_at
 from tidegate.config.file import ConfigError, make_config
 from tidegate.config.quick import upstream_models
+from tidegate.doctor.finding import Result
+from tidegate.doctor.replica_checks import check_replica
+from tidegate.doctor.replica_client import ReplicaClient
 
 PATHS = {"legal": "/adapters/legal", "medical": "/adapters/medical"}
 
@@ -123,9 +128,70 @@ async def test_a_request_waits_in_the_gateway_for_an_adapter_slot_and_the_base_m
         other = asyncio.create_task(run.http.post(CHAT, json=chat(model="medical")))
         await until(lambda: run.pool.demand.queued)
         assert text_of(await run.http.post(CHAT, json=chat())) == right_answer(chat())
+        assert (await run.http.post("/tokenize", json={"model": "medical", "prompt": "a"})).status_code == 200
         assert not any(b"medical" in seen.raw for seen in run.servers[0].received)
         long.cancel()
         assert text_of(await other) == right_answer(chat(model="medical"))
+
+
+async def test_a_name_that_replicas_have_from_different_paths_is_served_from_one(tmp_path):
+    async with serving(tmp_path, replicas=3) as run:
+        for server, path in zip(run.servers, (PATHS["legal"], "/other", PATHS["legal"]), strict=True):
+            await tell(server, "load", lora_name="legal", lora_path=path)
+        await until(lambda: all(replica.adapters.paths for replica in run.pool.replicas.values()))
+        bodies = [chat(f"Question {number}", model="legal") for number in range(9)]
+        assert [text_of(await run.http.post(CHAT, json=body)) for body in bodies] == list(
+            map(right_answer, bodies)
+        )
+        assert [e for e in run.service.journal.recent if e.evidence.get("alert") == "adapter_conflict"]
+
+
+async def test_a_request_waits_out_a_slow_load_that_makes_its_replica_suspect(tmp_path):
+    async with serving(tmp_path, replicas=2, adapters=PATHS, liveness={"suspect_after": 1}) as run:
+        for server in run.servers:
+            server._answer = functools.partial(stall_on_load, server, server._answer)
+        call = asyncio.create_task(run.http.post(CHAT, json=chat(model="legal")))
+        await until(
+            lambda: any(r.adapters.loading and r.state is State.SUSPECT for r in run.pool.replicas.values())
+        )
+        await asyncio.sleep(0.3)
+        next(server for server in run.servers if loads_on(server)).heal()
+        assert text_of(await call) == right_answer(chat(model="legal"))
+        assert sum(map(loads_on, run.servers)) == 1
+
+
+def stall_on_load(server, answer, seen, session):
+    if seen.path == "/v1/load_lora_adapter" and not hasattr(server, "stalled"):
+        server.stalled = True
+        server.inject("block_api", seconds=600)
+        server._unread.append((seen, session))
+    else:
+        answer(seen, session)
+
+
+async def test_a_model_that_has_an_adapters_name_falls_back_to_the_base(tmp_path):
+    async with SimulatedReplica(max_loras=1, lora_modules=PATHS, speed=100) as server:
+        models = {"sim": model_at(server), "legal": model_at(server, served_name="legal", fallback=["sim"])}
+        async with gateway_for(tmp_path, models) as run, sdk(run.url) as client:
+            await until(lambda: "legal" in run.service.gateway.models["sim"].adapters.names)
+            async with httpx.AsyncClient(base_url=run.admin_url, trust_env=False) as admin:
+                await admin.post("/api/drain", json={"model": "legal", "replica": server.url})
+            reply = await client.chat.completions.create(**chat(model="legal"))
+            assert reply.choices[0].message.content == right_answer(chat())
+
+
+@pytest.mark.parametrize(
+    ("options", "results"),
+    [
+        ({"max_loras": 2, "runtime_lora": True, "kv_connector": True}, [Result.OK, Result.OK]),
+        ({"max_loras": 2}, [Result.PROBLEM, Result.PROBLEM]),
+    ],
+)
+async def test_the_doctor_tells_whether_a_replica_loads_adapters_and_transfers_kv(options, results):
+    async with SimulatedReplica(speed=100, **options) as server:
+        client = ReplicaClient(server.url, Endpoint("sim"), 256, loads_adapters=True, transfers_kv=True)
+        found = {check.check: check.result for check in await check_replica(client, fill=False)}
+        assert [found["adapters"], found["kv_transfer"]] == results
 
 
 async def test_rights_and_usage_are_by_adapter(tmp_path):

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import json
 
 import anthropic
 import httpx
 import pytest
 
+from fleet.known_answer import KnownAnswer
 from fleet.replica import State
 from loadtests.engine import SimulatedReplica, expected_answer
 from loadtests.engine.options import Options
@@ -39,7 +41,11 @@ async def split(tmp_path, decoders=1, prefill=None, decode=None, entry=None, **m
             [m.pool for m in run.service.models.values()],
         )
         await until(
-            lambda: all(r.traits.prefill_tokens_per_s for pool in run.pools for r in pool.replicas.values())
+            lambda: all(
+                r.traits.prefill_tokens_per_s and r.vouched_at
+                for pool in run.pools
+                for r in pool.replicas.values()
+            )
         )
         yield run
         await until(lambda: not any(pool.demand.inflight for pool in run.pools))
@@ -113,12 +119,16 @@ async def test_decode_reads_the_prompt_when_no_prefill_replica_is_left(tmp_path)
         assert outcomes(run).keys() <= {"prefill_failed", "no_room"}
 
 
-@pytest.mark.parametrize("stream", [True, False])
-async def test_blocks_are_not_used_once_their_lease_may_have_ended(tmp_path, stream):
-    async with split(tmp_path, prefill={"kv_lease_s": 2}) as run:
+@pytest.mark.parametrize(("stream", "tokens"), [(True, 8), (False, 8), (False, 100)])
+async def test_a_request_that_a_live_decode_replica_does_not_take_is_withdrawn_within_the_lease(
+    tmp_path, stream, tokens
+):
+    async with split(tmp_path) as run:
         run.model.kv_transfer = run.model.kv_transfer.model_copy(update={"kv_lease_s": 2.0})
-        run.decoders[0].inject("block_api", seconds=3)
-        assert await answer(run, chat(LONG), stream) == right_answer(chat(LONG))
+        [decoder], body = run.decoders, chat(LONG, max_tokens=tokens)
+        take = decoder._answer
+        decoder._answer = lambda seen, session: b"remote_block_ids" in seen.raw or take(seen, session)
+        assert await answer(run, body, stream) == right_answer(body)
         assert "transferred" not in outcomes(run)
 
 
@@ -163,10 +173,51 @@ async def test_a_prefill_replica_of_another_version_is_not_used(tmp_path):
         assert not reads_long_prompt(run.prefill)
 
 
-async def test_a_prefill_replica_without_the_connector_is_reported(tmp_path):
-    async with split(tmp_path, prefill={"kv_connector": False}) as run:
+def alerts(run):
+    return [e.reason for e in run.service.journal.recent if e.evidence.get("alert") == "no_kv_transfer"]
+
+
+@pytest.mark.parametrize("lacking", [["prefill"], ["decode"], ["prefill", "decode"]])
+async def test_a_replica_without_the_connector_is_reported_and_nothing_is_pinned(tmp_path, lacking):
+    async with split(tmp_path, **{role: {"kv_connector": False} for role in lacking}) as run:
         assert await answer(run, chat(LONG), stream=False) == right_answer(chat(LONG))
-        assert [e for e in run.service.journal.recent if e.evidence.get("alert") == "no_kv_transfer"]
+        assert "does not run NixlConnector" in alerts(run)[0] and not run.prefill.pinned
+
+
+async def test_a_prefill_replica_that_answers_the_known_prompts_differently_is_not_used(tmp_path):
+    async with split(tmp_path) as run:
+        [replica] = run.pools[1].replicas.values()
+        replica.traits.known_answers = (KnownAnswer(("other",)),) * 3
+        await answer(run, chat(LONG), stream=False)
+        assert outcomes(run) == {"other_weights": 1} and "known prompts" in alerts(run)[0]
+
+
+async def test_transfers_that_keep_failing_are_paused_and_reported(tmp_path):
+    async with split(tmp_path) as run:
+        run.decoders[0].inject("fail_transfer")
+        for number in range(5):
+            await answer(run, chat(f"{number} {LONG}"), stream=True)
+        assert outcomes(run) == {"transfer_failed": 3, "paused": 2} and "keep failing" in alerts(run)[0]
+
+
+async def test_a_long_whole_answer_has_its_blocks_fetched_by_a_request_for_one_token(tmp_path):
+    async with split(tmp_path) as run:
+        body, [decoder] = chat(LONG, max_tokens=100), run.decoders
+        response = await run.client.chat.completions.create(**body)
+        assert response.choices[0].message.content == right_answer(body)
+        sent = [json.loads(seen.raw) for seen in decoder.received if LONG.encode() in seen.raw]
+        assert [(each["max_tokens"], "kv_transfer_params" in each) for each in sent] == [
+            (1, True),
+            (100, False),
+        ]
+        assert decoder.cores[0].batcher.cache_hits > 0.9 * response.usage.prompt_tokens
+        assert outcomes(run) == {"transferred": 1}
+
+
+async def test_a_pause_of_a_model_holds_for_both_roles(tmp_path):
+    async with split(tmp_path) as run:
+        await run.http.post(f"{run.admin_url}/api/pause", json={"model": "sim"})
+        assert [pool.paused for pool in run.pools] == [True, True]
 
 
 async def test_clients_cannot_name_the_prefill_replicas_and_operators_can(tmp_path):
@@ -196,6 +247,7 @@ PREFILL_URL = {"url": "http://127.0.0.1:2", "role": "prefill"}
     ("model", "message"),
     [
         ({"replicas": {"urls": [PREFILL_URL]}}, "need others that decode"),
+        ({"replicas": URLS, "prefill": {"replicas": URLS}}, "the same replicas"),
         ({"replicas": URLS, "prefill": {"min_tokens": 5}}, "needs its own `replicas`"),
         ({"replicas": {"urls": [*URLS["urls"], PREFILL_URL]}, "prefill": {"replicas": COMMAND}}, "not both"),
         ({"replicas": COMMAND, "prefill": {"replicas": COMMAND}, "rollout": {}}, "cannot match the versions"),

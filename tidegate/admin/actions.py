@@ -14,7 +14,7 @@ from fleet.replica import Replica, State
 from rollouts import decisions
 from rollouts.driver import PersonsDecision
 from tidegate.admin.forwarding import Done
-from tidegate.admin.parameters import models_named
+from tidegate.admin.parameters import models_named, pools_named
 from tidegate.admin.possible_actions import why_not_drain, why_not_release, why_not_restart
 from tidegate.admin.rollouts import outcome_of
 from tidegate.served_model import ServedModel
@@ -121,7 +121,7 @@ class ActionRoutes:
     async def pause(self, which: WhichModel | None, by: str | None) -> Done:
         """Stops all scaling and automatic restarts, for one model or all. Traffic goes on."""
         which = which or WhichModel()
-        models = models_named(self._service, which.model)
+        models = pools_named(self._service, which.model)
         for served in models:
             served.give(Order(OrderKind.PAUSE, None, by, which.reason, time.time()))
             self._record("pause", "scaling and restarts are paused", which, by, served.name)
@@ -130,7 +130,7 @@ class ActionRoutes:
     async def resume(self, which: WhichModel | None, by: str | None) -> Done:
         """Ends a pause."""
         which = which or WhichModel()
-        models = models_named(self._service, which.model)
+        models = pools_named(self._service, which.model)
         for served in models:
             served.orders.end(OrderKind.PAUSE)
             self._record("resume", "scaling and restarts have resumed", which, by, served.name)
@@ -165,7 +165,7 @@ class ActionRoutes:
         """One server's records, in each model that lists it and in which the action can work."""
         found = [
             (served, replica)
-            for served in models_named(self._service, which.model)
+            for served in pools_named(self._service, which.model)
             for replica in served.pool.replicas.values()
             if which.replica and which.replica in (replica.id, replica.url)
         ]

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import HTTPException, Query
 
 from fleet.settings import parse_duration
+from tidegate.config.model import pool_name
 from tidegate.served_model import ServedModel
 from tidegate.service import Service
 
@@ -28,3 +29,9 @@ def models_named(service: Service, name: str | None) -> list[ServedModel]:
     if name not in models:
         raise HTTPException(404, f"There is no model {name!r}. The models are: {', '.join(models)}.")
     return [models[name]]
+
+
+def pools_named(service: Service, name: str | None) -> list[ServedModel]:
+    """A model's name stands for its prefill replicas too."""
+    prefill = service.models.get(pool_name(name, "prefill")) if name else None
+    return models_named(service, name) + ([prefill] if prefill else [])

@@ -21,7 +21,7 @@ def status(service: Service) -> dict[str, Any]:
     peers, problems = service.peers, service.problems.open()
     ready = sum(len(served.pool.in_state(State.READY)) for served in service.models.values())
     return {
-        "headline": asdict(headline(problems, len(service.models), ready)),
+        "headline": asdict(headline(problems, len(service.gateway.models), ready)),
         "open_problems": [asdict(problem) for problem in problems],
         "version": VERSION,
         "started_at": service.started_at,

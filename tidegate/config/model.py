@@ -97,6 +97,10 @@ class ModelSettings(ServingSettings):
     def lists_both_roles(self) -> bool:
         return any(entry.role == "prefill" for entry in (self.replicas and self.replicas.urls) or ())
 
+    @property
+    def has_only_urls(self) -> bool:
+        return all(replicas is None or replicas.urls for replicas in (self.replicas, self.prefill.replicas))
+
     @model_validator(mode="after")
     def _has_roles_that_go_together(self) -> Self:
         listed = (self.replicas and self.replicas.urls) or []
@@ -108,9 +112,11 @@ class ModelSettings(ServingSettings):
             raise ValueError("give `prefill.replicas` or `urls` with `role: prefill`, not both")
         if self.replicas is None or (listed and all(entry.role == "prefill" for entry in listed)):
             raise ValueError("prefill replicas need others that decode: list some under `replicas`")
+        if self.prefill.replicas and _places(self.replicas) & _places(self.prefill.replicas):
+            raise ValueError("`replicas` and `prefill.replicas` name the same replicas: each has one role")
         if self.engine != "vllm":
             raise ValueError("prefill apart from decode needs replicas that run vLLM")
-        if self.rollout and not self.lists_both_roles:
+        if self.rollout and not self.has_only_urls:
             raise ValueError("`rollout` cannot match the versions of `replicas` and `prefill.replicas`")
         if self.prefill.profile:
             load_profile(self.prefill.profile)
@@ -146,3 +152,9 @@ def _only(replicas: ReplicasSettings, role: Role) -> ReplicasSettings:
     return replicas.model_copy(
         update={"urls": [entry for entry in replicas.urls or () if entry.role == role]}
     )
+
+
+def _places(replicas: ReplicasSettings) -> set[object]:
+    if workload := replicas.kubernetes:
+        return {(workload.namespace, workload.kind, workload.name)}
+    return {entry.url for entry in replicas.urls or ()}

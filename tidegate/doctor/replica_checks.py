@@ -17,6 +17,7 @@ from liveness.probes.routes import (
 )
 from tidegate.doctor import scheduling_trial
 from tidegate.doctor.finding import Check, Result
+from tidegate.doctor.optional_features import check_optional_features
 from tidegate.doctor.replica_client import ReplicaClient, describe
 from tidegate.doctor.slots import PRIORITY_REMEDY, judge_limit, judge_priority
 from tidegate.doctor.vllm_flags import SHUTDOWN_TIMEOUT_UNKNOWN, try_scale_out
@@ -44,6 +45,7 @@ async def check_replica(client: ReplicaClient, fill: bool) -> list[Check]:
     findings = [Check("probe", Result.OK, f"it serves {name}, and answers a probe"), await _progress(client)]
     if not route.generates:
         return findings
+    findings += await check_optional_features(client)
     findings += [await _continuation(client), await try_scale_out(client)]
     if owner == "vllm" and not client.command_is_known:
         findings.append(SHUTDOWN_TIMEOUT_UNKNOWN)

@@ -22,6 +22,8 @@ class ReplicaClient:
     max_num_seqs: int  # what Tidegate takes its limit to be
     takes_priority: bool = True
     command_is_known: bool = False
+    loads_adapters: bool = False  # the config needs it to, and so for the next
+    transfers_kv: bool = False
 
     async def get(self, path: str) -> ProbeReply:
         return await send_request(self.url + path, self.endpoint.headers(), None, self._tls, _TIMEOUT_S)

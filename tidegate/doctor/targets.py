@@ -12,7 +12,7 @@ from fleet.providers.kubernetes.cluster import Cluster, ClusterError
 from fleet.providers.kubernetes.objects import Workload, serving_container, workloads_path
 from fleet.providers.settings import KubernetesSettings, UrlSettings
 from fleet.replica import State
-from tidegate.config.model import ModelSettings
+from tidegate.config.model import ModelSettings, pool_name
 from tidegate.config.schema import Config
 from tidegate.doctor.finding import Check, Result
 from tidegate.doctor.kubelet import judge_probes, judge_worker_probes
@@ -60,6 +60,12 @@ async def check_gateway(models: ModelStatuses, key: str | None, fill: bool) -> A
 
 async def check_config(config: Config, running: ModelStatuses, fill: bool) -> AsyncIterator[TargetFindings]:
     """Only a running gateway knows where the replicas of a command or a workload are."""
+    split = {
+        pool_name(name, role)
+        for name, model in config.models.items()
+        if len(roles := model.by_role(name)) > 1
+        for role in roles
+    }
     for name, settings in config.pools().items():
         if (replicas := settings.replicas) is None:
             continue
@@ -73,6 +79,10 @@ async def check_config(config: Config, running: ModelStatuses, fill: bool) -> As
             clients = [replace(client, command_is_known=True) for client in _clients(running[name], endpoint)]
         if findings := [*await _check_settings(settings), *look_ups]:
             yield TargetFindings(name, "its config", findings)
+        clients = [
+            replace(client, loads_adapters=any(settings.adapters.values()), transfers_kv=name in split)
+            for client in clients
+        ]
         async for checked in _check_each(name, clients, fill):
             yield checked
 
@@ -146,7 +156,7 @@ async def _read_workload(named: KubernetesSettings) -> Workload:
 
 def _clients(model: ModelStatuses, endpoint: Endpoint) -> list[ReplicaClient]:
     return [
-        ReplicaClient(replica["url"], endpoint, replica["slots"] + 1)
+        ReplicaClient(replica["url"], endpoint, replica["slots"] // replica.get("dp_ranks", 1) + 1)
         for replica in model["replicas"]
         if replica["url"] and replica["state"] not in _NOT_SERVING
     ]

@@ -5,7 +5,7 @@ from fleet.journal import Journal
 from fleet.pool import Pool
 from fleet.replica import Replica, State
 from gateway.admission.controller import AdmissionController
-from gateway.routing.reservation import Reservation
+from gateway.routing.reservation import BATCH, STANDARD, Reservation
 from model_units.timing import LLAMA_8B_H200
 
 
@@ -18,8 +18,8 @@ def admission_for(replicas, max_loras):
     return admission
 
 
-def offer(admission, adapter):
-    reservation = Reservation(100, 100)
+def offer(admission, adapter, rank=STANDARD):
+    reservation = Reservation(100, 100, rank=rank)
     reservation.adapter, reservation.loads_adapter = adapter, True
     admission.offer(reservation, 100.0)
     return reservation
@@ -52,3 +52,28 @@ def test_no_replica_ever_runs_too_many_adapters_and_everyone_is_served():
         assert all(len(load.adapters) <= 2 for load in admission.router.all_loads())
     assert open_requests == []
     assert all(not load.adapters and load.closed_adapter is None for load in admission.router.all_loads())
+
+
+def test_a_cut_answer_gets_an_adapter_slot_from_a_busy_adapter():
+    admission = admission_for(replicas=2, max_loras=1)
+    cut, busy = offer(admission, "a"), offer(admission, "b")
+    cut.avoid = cut.load.replica
+    admission.pool.move(cut.avoid, State.DOWN, "it died", 100.0)
+    admission.requeue(cut, 400.0, 100.0)
+    more = offer(admission, "b")
+    admission.settle(busy, 1.0, 101.0)
+    assert cut.load is not None and more.load is None
+
+
+def test_an_adapter_with_only_batch_requests_gives_up_its_slot_at_once():
+    admission = admission_for(replicas=1, max_loras=1)
+    batch = [offer(admission, "a", BATCH) for _ in range(2)]
+    assert offer(admission, "b").load is not None
+    assert [each.load for each in batch] == [None, None]
+
+
+def test_an_adapter_that_another_gateway_drains_holds_nothing_back_here():
+    admission = admission_for(replicas=1, max_loras=1)
+    offer(admission, "a").load.closed_elsewhere = frozenset({"a"})
+    assert offer(admission, "a").load is None
+    assert offer(admission, None).load is not None

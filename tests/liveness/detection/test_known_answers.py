@@ -2,8 +2,8 @@ import math
 
 import pytest
 
+from fleet.known_answer import KnownAnswer
 from fleet.replica import State
-from liveness.detection.known_answers import KnownAnswer
 from liveness.health_state import ProbeOutcome
 from liveness.probes.schedule import ProbeKind
 from tests.liveness.rig import GARBAGE, FakeReplica, Rig, answers_of
