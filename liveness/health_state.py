@@ -16,6 +16,11 @@ _FRESH_SCRAPE_S = 10.0
 _FIRST_PROBES_TOKENS = 8
 
 
+def hides_ranks(replica: Replica) -> bool:
+    """It has several data-parallel ranks, and a request cannot name one."""
+    return replica.traits.dp_ranks > 1 and not replica.traits.takes_dp_rank
+
+
 class ProbeOutcome(Enum):
     ANSWERED = auto()
     REJECTED = auto()  # a 4xx, or an untrusted certificate: the gateway's config is at fault
@@ -124,8 +129,7 @@ class HealthState:
 
     def judges_by_counters(self, replica: Replica, now: float) -> bool:
         """The replica chooses the rank for each probe itself, so only its metrics show which one answered."""
-        traits = replica.traits
-        return traits.dp_ranks > 1 and not traits.takes_dp_rank and now - self.progress_at < _FRESH_SCRAPE_S
+        return hides_ranks(replica) and now - self.progress_at < _FRESH_SCRAPE_S
 
     @property
     def probe_unanswered(self) -> bool:
@@ -177,7 +181,7 @@ class HealthState:
         if self.progress_at >= watched_from:
             for dp_rank in engines_that_rose(self.progress, progress):
                 replica.saw_life(now, dp_rank if several else None)
-        elif several and not replica.traits.takes_dp_rank:
+        elif hides_ranks(replica):
             self.start_watching_ranks(replica)
         self.progress, self.progress_at = progress, now
 

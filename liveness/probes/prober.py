@@ -14,7 +14,7 @@ from fleet.pool import Pool
 from fleet.replica import Replica
 from liveness.detection.known_answers import ANSWER_TOKENS, PROMPTS
 from liveness.detection.silence import UNMEASURED_TOKENS_PER_S
-from liveness.health_state import NEVER, HealthState, ProbeOutcome
+from liveness.health_state import NEVER, HealthState, ProbeOutcome, hides_ranks
 from liveness.probes.added_fields import FieldProbeFailed, try_added_fields
 from liveness.probes.client import ProbeReply, send_request
 from liveness.probes.progress import read_progress
@@ -63,7 +63,7 @@ class Prober:
             # a hang is not mistaken for it.
             if will_check and (unanswered := await self._compile_logprobs()):
                 reply = unanswered
-        elif self._replica.traits.dp_ranks > 1 and not self._replica.traits.takes_dp_rank:
+        elif hides_ranks(self._replica):
             reply = await self._probe_unnamed_ranks(self._route)
         else:
             reply = await self._infer(self._route, PROMPTS[0], 1, dp_rank=dp_rank)

@@ -4,11 +4,12 @@ from enum import Enum, auto
 
 from fleet.replica import Replica, State
 from liveness.detection.silence_tracking import quiet_s
-from liveness.health_state import HealthState, ProbeOutcome, ProbeTimer
+from liveness.health_state import HealthState, ProbeOutcome, ProbeTimer, hides_ranks
 from liveness.settings import LivenessSettings
 
 PROBE_TIMEOUT_S = 10.0
 GET_TIMEOUT_S = 2.0  # for /health and /metrics
+ENGINES_SCRAPE_S = 2.0  # between scrapes of a replica whose ranks cannot be named
 
 _LONGEST_PROBE_S = 150.0
 _LEAST_GAP_S = 0.05
@@ -16,7 +17,6 @@ _RETRY_S = 1.0
 _EAGER_RETRY_S = 0.2
 _EAGER_FOR_S = 5.0
 _REJECTED_RETRY_S = 5.0
-_ENGINES_SCRAPE_S = 2.0
 # Odd output is often what a client asked for, so it triggers checks no more often than this.
 _RECHECK_S = 3.0
 # Routine checks take at most one part in this many of a replica's time, however slow the replica is.
@@ -76,9 +76,8 @@ def due_probes(
     )
     if overdue and health.ping.due(_RETRY_S, now):
         due.append((ProbeKind.PING, None))
-    scrape_every_s = min(_RETRY_S, settings.max_silence_s / 6) if overdue else _ENGINES_SCRAPE_S
-    needs_counters = traits.dp_ranks > 1 and not traits.takes_dp_rank
-    if (overdue or needs_counters) and health.scrape.due(scrape_every_s, now):
+    scrape_every_s = min(_RETRY_S, settings.max_silence_s / 6) if overdue else ENGINES_SCRAPE_S
+    if (overdue or hides_ranks(replica)) and health.scrape.due(scrape_every_s, now):
         due.append((ProbeKind.SCRAPE, None))
     return due
 

@@ -12,11 +12,11 @@ class SimulationCounts:
     hangs: int = 0
     requests: int = 0
     refused: int = 0
-    needless_suspicions: int = 0  # of a replica that was neither hung nor unreachable
+    needless_suspicions: int = 0  # of a replica that was not hung, unreachable or loading an adapter
     troubles: Counter[str] = field(default_factory=Counter)
     false_kills: Counter[str] = field(default_factory=Counter)  # by the judge's name
     misses: Counter[str] = field(default_factory=Counter)
-    # Less the time that the gateway was stalled or cut off.
+    # Less the time for which the gateway could not have seen the hang.
     kill_delays_s: list[float] = field(default_factory=list)
     mistakes: list[str] = field(default_factory=list)  # ours, each with the run that shows it
 

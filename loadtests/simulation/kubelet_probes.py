@@ -2,7 +2,8 @@
 
 Each is a kubelet probe, set to act about as fast as Tidegate does: every 10 s, with a timeout of
 10 s, and a kill at the third failure in a row. It runs on the replica's node, so the gateway's stalls
-and cuts do not touch it, and it has the benefit of the slot that the gateway keeps free.
+and cuts do not touch it, and it has the benefit of the slot that the gateway keeps free. It names
+no data-parallel rank, so the server chooses one.
 """
 
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ class KubeletProbes:
     def probe(self) -> None:
         machine = self._machine
         # With a free slot and no prompt ahead of it, a probe is answered within a step.
-        troubled = machine.blocked or machine.hung_at is not None or machine.has_prompts
+        troubled = machine.blocked or not machine.steps_freely
         if (self._all_passed and not troubled) or not machine.listening:
             return
         self._all_passed = not troubled

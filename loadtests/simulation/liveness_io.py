@@ -1,7 +1,8 @@
 """Takes the place of liveness's network I/O: it sends the real monitor's probes to simulated machines."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fleet.endpoint import PROBE_RANK
 from fleet.known_answer import KnownAnswer
@@ -10,19 +11,24 @@ from fleet.replica import Replica, State
 from fleet.state_store import StateStore
 from liveness.detection.known_answers import PROMPTS
 from liveness.detection.silence_tracking import quiet_s
-from liveness.health_state import HealthState, ProbeOutcome
+from liveness.health_state import HealthState, ProbeOutcome, hides_ranks
 from liveness.monitor import TICK_S, HealthMonitor
-from liveness.probes.schedule import GET_TIMEOUT_S, ProbeKind, probe_timeout_s
+from liveness.probes.schedule import ENGINES_SCRAPE_S, GET_TIMEOUT_S, ProbeKind, probe_timeout_s
 from liveness.restart.restarter import KillOrder
 from liveness.settings import LivenessSettings
 from loadtests.simulation.machine import SimulatedMachine
 from loadtests.simulation.simulator import Simulator
-from model_units.batching import Job
+from model_units.batching import Batcher, Job
 
 _ROUND_TRIP_S = 0.002
 _SCRAPES_LOST = 0.05
 _RIGHT_ANSWERS = tuple(KnownAnswer((prompt,)) for prompt in PROMPTS)
-_TOKENS = {ProbeKind.PROBE: (12, 1), ProbeKind.CHECK: (36, 12), ProbeKind.SURVEY: (512, 1)}
+_TOKENS = {
+    ProbeKind.PROBE: (12, 1),
+    ProbeKind.CHECK: (36, 12),
+    ProbeKind.SURVEY: (512, 1),
+    ProbeKind.RANK_PROBE: (12, 1),
+}
 
 
 class SimulatedLivenessIO:
@@ -32,10 +38,11 @@ class SimulatedLivenessIO:
         pool: Pool,
         settings: LivenessSettings,
         machines: dict[Replica, SimulatedMachine],
-        read_streams: Callable[[SimulatedMachine], bool],
+        read_streams: Callable[[Replica], bool],
         kill: Callable[[Replica, KillOrder], None],
     ) -> None:
         self._sim, self._machines, self._read_streams, self._kill = sim, machines, read_streams, kill
+        self._pool = pool
         self.monitor = HealthMonitor(
             pool, settings, StateStore(), self, manages=True, to_wall=lambda now: now
         )
@@ -46,29 +53,33 @@ class SimulatedLivenessIO:
         self._kill(replica, order)
 
     def changed(self, replica: Replica) -> None:
-        """Schedules the next tick at which the replica could be silent, and skips the ticks before it."""
+        if len(self._machines[replica].ranks) == 1:
+            self._plan_review(replica, self._read_streams(replica))
+        elif self._review_at[replica] > self._sim.now + TICK_S:  # that review will read all its ranks
+            self._plan_review(replica, flowing=False)
+
+    def _plan_review(self, replica: Replica, flowing: bool) -> None:
+        """Schedules the next tick at which the replica could need a probe, and skips the ticks before it."""
         machine, now = self._machines[replica], self._sim.now
-        machine.catch_up()
-        flowing = self._read_streams(machine)
-        due = now
-        if replica.state is State.READY and self.monitor.health(replica).silence is None:
-            if flowing and not machine.has_prompts:
+        due, health = now, self.monitor.health(replica)
+        if replica.state is State.READY and health.silence is None:
+            if flowing and len(machine.ranks) == 1 and machine.steps_freely:
                 self._review_at[replica] = math.inf
                 return
-            due = max(now, replica.last_life + quiet_s(replica, self.monitor.settings))
+            due = health.life_at(replica, now) + quiet_s(replica, self.monitor.settings)
+            if hides_ranks(replica):
+                due = min(due, health.scrape.sent_at + ENGINES_SCRAPE_S)
         elif replica.state is State.QUARANTINED:
             return
-        tick = (due // TICK_S + 1) * TICK_S
+        tick = (max(now, due) // TICK_S + 1) * TICK_S
         if tick < self._review_at[replica]:
             self._review_at[replica] = tick
             self._sim.at(tick, self._tick, replica, tick)
 
     def review(self, replica: Replica) -> None:
-        machine = self._machines[replica]
-        machine.catch_up()
-        self._read_streams(machine)
+        flowing = self._read_streams(replica)
         self.monitor.review(replica, self._sim.now)
-        self.changed(replica)
+        self._plan_review(replica, flowing)
 
     def _tick(self, replica: Replica, tick: float) -> None:
         if tick == self._review_at[replica]:
@@ -77,59 +88,156 @@ class SimulatedLivenessIO:
                 self.review(replica)
 
     def send_probe(self, replica: Replica, health: HealthState, kind: ProbeKind, dp_rank: int | None) -> None:
-        sim, machine = self._sim, self._machines[replica]
-        if sim.cut_off or not machine.listening:
-            outcome = ProbeOutcome.UNREACHABLE if sim.cut_off else ProbeOutcome.REFUSED
-            delay_s = GET_TIMEOUT_S if sim.cut_off else _ROUND_TRIP_S
-        elif kind in _TOKENS:
-            self._generate(machine, health, kind)
-            return
-        else:
-            lost = kind is ProbeKind.SCRAPE and (sim.scrapes_lost or sim.random.random() < _SCRAPES_LOST)
-            outcome = ProbeOutcome.SILENT if lost or machine.blocked else ProbeOutcome.ANSWERED
-            delay_s = _ROUND_TRIP_S if outcome is ProbeOutcome.ANSWERED else GET_TIMEOUT_S
-        sim.after(delay_s, sim.in_gateway, self._end, machine, health, kind, outcome)
+        """It sends what `Prober` would, and records the replies as that does."""
+        sim, machine, traits = self._sim, self._machines[replica], replica.traits
 
-    def _generate(self, machine: SimulatedMachine, health: HealthState, kind: ProbeKind) -> None:
-        job = Job(*_TOKENS[kind], priority=PROBE_RANK)
+        def end() -> None:
+            kind.end(health, dp_rank)
+            if kind is not ProbeKind.RANK_PROBE and health is self.monitor.health(replica):
+                self.review(replica)
 
-        def answered() -> bool:
-            if machine.reachable:
-                job.owner = None
-                self._end(machine, health, kind, ProbeOutcome.ANSWERED)
-            return job.owner is None
-
-        def expired() -> None:
-            if job.owner:
-                machine.abort(job)
-                self._end(machine, health, kind, ProbeOutcome.SILENT)
-
-        job.owner = answered
-        health.slot_tokens = job.prompt_tokens if kind is ProbeKind.SURVEY else 0
-        machine.submit(job)
-        self._sim.after(probe_timeout_s(health), self._sim.in_gateway, expired)
-
-    def _end(
-        self, machine: SimulatedMachine, health: HealthState, kind: ProbeKind, outcome: ProbeOutcome
-    ) -> None:
-        replica, now = machine.replica, self._sim.now
-        if health is not self.monitor.health(replica):
-            return
-        kind.end(health)
-        answered = outcome is ProbeOutcome.ANSWERED
         if kind is ProbeKind.PING:
-            health.record_ping(outcome, now)
-        elif kind is not ProbeKind.SCRAPE:
-            health.record_probe(replica, outcome, now)
-        elif answered:
-            machine.catch_up()
-            engine = machine.engine
-            figures = {b"out": engine.generation_tokens, b"in": engine.prompt_tokens}
-            health.record_scrape(replica, {0: {**figures, b"kv": engine.kv_used_tokens}}, now)
-        if answered and kind is ProbeKind.CHECK:
-            self.monitor.record_answers(replica, health, [_RIGHT_ANSWERS], now)
-        elif answered and kind is ProbeKind.SURVEY:
-            replica.traits.prefill_tokens_per_s = health.slot_tokens / (now - health.slot.sent_at)
-            replica.traits.kv_tokens = machine.hardware.kv_tokens
-            health.survey_at, health.slot_tokens = math.inf, 0
-        self.review(replica)
+            self._get(machine, health, False, lambda outcome: health.record_ping(outcome, sim.now), end)
+        elif kind is ProbeKind.SCRAPE:
+            self._scrape(machine, health, end)
+        elif kind is ProbeKind.CHECK:
+            every_rank = [rank if traits.takes_dp_rank else None for rank in range(traits.dp_ranks)]
+            self._generate(
+                machine,
+                health,
+                kind,
+                every_rank,
+                lambda replies: self._checked(replica, health, replies, end),
+            )
+        elif kind is ProbeKind.PROBE and hides_ranks(replica):
+            self._probe_unnamed_ranks(machine, health, end)
+        else:
+            self._generate(machine, health, kind, [dp_rank], lambda _: end())
+
+    def _checked(
+        self, replica: Replica, health: HealthState, outcomes: list[ProbeOutcome], end: Callable[[], None]
+    ) -> None:
+        if set(outcomes) == {ProbeOutcome.ANSWERED}:
+            self.monitor.record_answers(replica, health, [_RIGHT_ANSWERS], self._sim.now)
+        end()
+
+    def _probe_unnamed_ranks(
+        self, machine: SimulatedMachine, health: HealthState, end: Callable[[], None]
+    ) -> None:
+        def record(outcomes: list[ProbeOutcome]) -> None:
+            best = max(outcomes, key=lambda outcome: outcome is ProbeOutcome.ANSWERED)
+            health.record_probe(machine.replica, best, self._sim.now)
+            end()
+
+        def scrape(outcomes: list[ProbeOutcome]) -> None:
+            self._scrape(machine, health, lambda: record(outcomes))
+
+        self._generate(machine, health, ProbeKind.PROBE, [None] * len(machine.ranks), scrape, records=False)
+
+    def _scrape(self, machine: SimulatedMachine, health: HealthState, then: Callable[[], None]) -> None:
+        def record(outcome: ProbeOutcome) -> None:
+            if outcome is ProbeOutcome.ANSWERED:
+                machine.catch_up()
+                progress = {number: _counters(rank.engine) for number, rank in enumerate(machine.ranks)}
+                health.record_scrape(machine.replica, progress, self._sim.now)
+
+        lost = self._sim.scrapes_lost or self._sim.random.random() < _SCRAPES_LOST
+        self._get(machine, health, lost, record, then)
+
+    def _get(
+        self,
+        machine: SimulatedMachine,
+        health: HealthState,
+        lost: bool,
+        record: Callable[[ProbeOutcome], None],
+        then: Callable[[], None],
+    ) -> None:
+        outcome = self._failure_to_connect(machine)
+        outcome = outcome or (ProbeOutcome.SILENT if lost or machine.blocked else ProbeOutcome.ANSWERED)
+
+        def reply() -> None:
+            if health is self.monitor.health(machine.replica):
+                record(outcome)
+                then()
+
+        self._sim.after(_delay_s(outcome), self._sim.in_gateway, reply)
+
+    def _generate(
+        self,
+        machine: SimulatedMachine,
+        health: HealthState,
+        kind: ProbeKind,
+        dp_ranks: Sequence[int | None],
+        then: Callable[[list[ProbeOutcome]], None],
+        records: bool = True,
+    ) -> None:
+        """Sends one request for each entry of `dp_ranks`, and calls `then` when all have ended."""
+        waiting = {Job(*_TOKENS[kind], priority=PROBE_RANK): dp_rank for dp_rank in dp_ranks}
+        outcomes: list[ProbeOutcome] = []
+
+        def reply(job: Job, outcome: ProbeOutcome) -> None:
+            dp_rank = waiting.pop(job)
+            outcomes.append(outcome)
+            if health is self.monitor.health(machine.replica):
+                if records:
+                    self._record(machine, health, kind, outcome, dp_rank)
+                if not waiting:
+                    then(outcomes)
+
+        def take_answer(job: Job) -> bool:
+            if machine.reachable:
+                reply(job, ProbeOutcome.ANSWERED)
+            return machine.reachable
+
+        def give_up(outcome: ProbeOutcome) -> None:
+            for job in list(waiting):
+                machine.abort(job)
+                reply(job, outcome)
+
+        if failure := self._failure_to_connect(machine):
+            self._sim.after(_delay_s(failure), self._sim.in_gateway, give_up, failure)
+            return
+        if kind is ProbeKind.SURVEY:
+            health.slot_tokens = _TOKENS[kind][0]
+        for job, dp_rank in waiting.items():
+            job.owner = functools.partial(take_answer, job)
+            machine.submit(job, dp_rank)
+        self._sim.after(probe_timeout_s(health), self._sim.in_gateway, give_up, ProbeOutcome.SILENT)
+
+    def _record(
+        self,
+        machine: SimulatedMachine,
+        health: HealthState,
+        kind: ProbeKind,
+        outcome: ProbeOutcome,
+        dp_rank: int | None,
+    ) -> None:
+        replica, traits, now = machine.replica, machine.replica.traits, self._sim.now
+        if kind is not ProbeKind.RANK_PROBE:
+            health.record_probe(replica, outcome, now, dp_rank=dp_rank)
+            health.slot_tokens = 0
+        if outcome is not ProbeOutcome.ANSWERED:
+            return
+        if kind is ProbeKind.RANK_PROBE:
+            replica.saw_life(now, dp_rank)
+        elif kind is ProbeKind.SURVEY:
+            traits.prefill_tokens_per_s = _TOKENS[kind][0] / (now - health.slot.sent_at)
+            traits.kv_tokens, traits.model_root = machine.hardware.kv_tokens, "model"
+            health.survey_at = math.inf
+        elif traits.dp_ranks != machine.layout.dp_ranks:
+            traits.dp_ranks, traits.takes_dp_rank = machine.layout.dp_ranks, machine.layout.takes_dp_rank
+            health.start_watching_ranks(replica)
+            self._pool.notify(replica)
+
+    def _failure_to_connect(self, machine: SimulatedMachine) -> ProbeOutcome | None:
+        if self._sim.cut_off:
+            return ProbeOutcome.UNREACHABLE
+        return None if machine.listening else ProbeOutcome.REFUSED
+
+
+def _delay_s(outcome: ProbeOutcome) -> float:
+    return _ROUND_TRIP_S if outcome in (ProbeOutcome.ANSWERED, ProbeOutcome.REFUSED) else GET_TIMEOUT_S
+
+
+def _counters(engine: Batcher) -> dict[bytes, float]:
+    return {b"out": engine.generation_tokens, b"in": engine.prompt_tokens, b"kv": engine.kv_used_tokens}

@@ -4,7 +4,9 @@ import heapq
 import itertools
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
+
+Outage = Literal["stalled", "cut_off", "scrapes_lost"]
 
 
 class Simulator:
@@ -14,10 +16,19 @@ class Simulator:
         self.stalled = False  # the gateway's process is not running
         self.cut_off = False  # it runs, and no packet passes
         self.scrapes_lost = False
-        self.blind_s = 0.0  # stalls and cuts that have ended
+        self._blind_s = self._without_metrics_s = self._counted_until = 0.0
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count()
         self._late: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+
+    def set_outage(self, outage: Outage, is_on: bool) -> None:
+        self._count_outages()
+        setattr(self, outage, is_on)
+
+    def watched_s(self, needs_metrics: bool) -> float:
+        """A clock that stands still while the gateway cannot see the replicas."""
+        self._count_outages()
+        return self.now - self._blind_s - needs_metrics * self._without_metrics_s
 
     def at(self, time: float, action: Callable[..., None], *args: object) -> None:
         heapq.heappush(self._events, (time, next(self._order), action, args))
@@ -40,7 +51,7 @@ class Simulator:
             action(*args)
 
     def resume(self) -> None:
-        self.stalled = False
+        self.set_outage("stalled", False)
         late, self._late = self._late, []
         for action, args in late:
             action(*args)
@@ -53,3 +64,10 @@ class Simulator:
                 self.now = time
             action(*args)
         self.now = end
+
+    def _count_outages(self) -> None:
+        elapsed_s, self._counted_until = self.now - self._counted_until, self.now
+        if self.stalled or self.cut_off:
+            self._blind_s += elapsed_s
+        elif self.scrapes_lost:
+            self._without_metrics_s += elapsed_s
