@@ -12,6 +12,7 @@ from liveness.probes.progress import Progress, engines_that_rose, fewest_generat
 
 NEVER = -math.inf
 _FRESH_SCRAPE_S = 10.0
+_SAME_LIFE_S = 2.0  # between two signs of life, more than this is a silence, and not time spent working
 # This many generated tokens may be only an earlier gateway's probes, sent before kernels were compiled.
 _FIRST_PROBES_TOKENS = 8
 
@@ -87,6 +88,9 @@ class HealthState:
     heard_at: float = NEVER  # any reply at all, which shows that the network works
     progress: Progress = field(default_factory=dict)
     progress_at: float = NEVER
+    unscraped_s: float = 0.0  # for how long it has been seen to work since then
+    noted_life_at: float = NEVER  # up to which that is counted
+    rescraped_at: float = NEVER  # when its metrics came back, after too long a time without them
 
     # probes/prober.py.
     slot_tokens: int = 0  # of the survey's prompt, when it is long enough to need an allowance
@@ -117,19 +121,22 @@ class HealthState:
     restart_error: str | None = None  # why the provider could not restart it
     reported: frozenset[str] = frozenset()  # the alerts that have been journalled since it was last healthy
 
-    def life_at(self, replica: Replica, now: float) -> float:
+    def life_at(self, replica: Replica) -> float:
         """One rank of several can hang while the others' tokens flow, so the quietest counts."""
-        return replica.life_of(self.quietest_rank(replica, now))
+        return replica.life_of(self.quietest_rank(replica))
 
-    def quietest_rank(self, replica: Replica, now: float) -> int | None:
+    def quietest_rank(self, replica: Replica) -> int | None:
         """None where there is one rank, or nothing tells them apart."""
-        if replica.traits.takes_dp_rank or self.judges_by_counters(replica, now):
+        if replica.traits.takes_dp_rank or self.judges_by_counters(replica):
             return min(range(replica.traits.dp_ranks), key=replica.life_of)
         return None
 
-    def judges_by_counters(self, replica: Replica, now: float) -> bool:
-        """The replica chooses the rank for each probe itself, so only its metrics show which one answered."""
-        return hides_ranks(replica) and now - self.progress_at < _FRESH_SCRAPE_S
+    def judges_by_counters(self, replica: Replica) -> bool:
+        """The replica chooses the rank for each probe itself, so only its metrics show which one answered.
+
+        While it works and gives no metrics, any rank's life has to count for all.
+        """
+        return hides_ranks(replica) and self.progress_at > NEVER and self.unscraped_s < _FRESH_SCRAPE_S
 
     @property
     def probe_unanswered(self) -> bool:
@@ -176,16 +183,32 @@ class HealthState:
         several = replica.traits.dp_ranks > 1
         # Against an older page, a rise may be only the work that was done before a hang.
         watched_from = now - _FRESH_SCRAPE_S
-        if self.silence and not self.judges_by_counters(replica, now):
+        if self.silence and not self.judges_by_counters(replica):
             watched_from = max(watched_from, self.silence.since) if several else self.silence.since
         if self.progress_at >= watched_from:
             for dp_rank in engines_that_rose(self.progress, progress):
                 replica.saw_life(now, dp_rank if several else None)
         elif hides_ranks(replica):
-            self.start_watching_ranks(replica)
+            self._resume_watching_ranks(replica, progress, now)
         self.progress, self.progress_at = progress, now
+        self.unscraped_s, self.noted_life_at = 0.0, replica.last_life
+
+    def record_life(self, replica: Replica) -> None:
+        if replica.last_life > self.noted_life_at:
+            self.unscraped_s += min(replica.last_life - self.noted_life_at, _SAME_LIFE_S)
+            self.noted_life_at = replica.last_life
 
     def start_watching_ranks(self, replica: Replica) -> None:
         """Until now, what the replica showed counted for all of its ranks."""
         for dp_rank in range(replica.traits.dp_ranks):
             replica.saw_life(replica.last_life, dp_rank)
+
+    def _resume_watching_ranks(self, replica: Replica, progress: Progress, now: float) -> None:
+        """A rank that has not moved is excused the time for which it was not judged, and no more."""
+        unjudged_s, last_life = 0.0, replica.last_life
+        if not self.judges_by_counters(replica):
+            unjudged_s, self.rescraped_at = now - self.progress_at, now
+        rose = engines_that_rose(self.progress, progress)
+        for dp_rank in range(replica.traits.dp_ranks):
+            life_at = last_life if dp_rank in rose else replica.life_of(dp_rank) + unjudged_s
+            replica.saw_life(min(life_at, last_life), dp_rank)

@@ -86,7 +86,7 @@ def _proof_of_life(replica: Replica, health: HealthState, now: float) -> str | N
     needs_check = health.must_pass_check or health.check.fault
     if needs_check or replica.state is State.DRAINING or health.outcome is ProbeOutcome.REFUSED:
         return None
-    life_at = health.life_at(replica, now)
+    life_at = health.life_at(replica)
     if health.proven_at >= replica.since and life_at >= replica.since:
         return "it answered a probe"
     if life_at > replica.since + _IN_TRANSIT_S and health.outcome is not ProbeOutcome.REJECTED:
@@ -110,15 +110,13 @@ def _diagnose_start(
         return Diagnosis(
             HealthAction.MARK_DOWN, f"it cannot be reached: {health.detail}", RestartCause.STARTUP
         )
-    loaded_s = now - max(health.healthy_since, replica.since, health.life_at(replica, now), stalled_at)
+    loaded_s = now - max(health.healthy_since, replica.since, health.life_at(replica), stalled_at)
     if health.warmed_up(now):
         # It may be prefilling prompts from another gateway, so it gets the longest allowance.
         limit_s = max(LONGEST_SILENCE_S, settings.hang_after_s)
     else:
         limit_s = _FIRST_ANSWER_S + settings.hang_after_s
-    if loaded_s > limit_s and (
-        health.outcome is ProbeOutcome.SILENT or health.judges_by_counters(replica, now)
-    ):
+    if loaded_s > limit_s and (health.outcome is ProbeOutcome.SILENT or health.judges_by_counters(replica)):
         return Diagnosis(
             HealthAction.RESTART, f"/health has said 200 for {loaded_s:.0f} s, and it answers no probe"
         )
@@ -144,13 +142,20 @@ def _diagnose_silence(
         )
         return Diagnosis(action, "its port refuses connections", RestartCause.EXIT)
     if serving:
-        hung = now >= silence.suspect_at(settings)
+        hung = _has_lasted(replica, health, silence, silence.suspect_at(settings), now)
         return Diagnosis(HealthAction.SUSPECT, _describe(replica, health, silence, now)) if hung else None
     settled = now - interrupted_at >= min(_SETTLE_AFTER_STALL_S, settings.hang_after_s)
-    unanswered = health.probe_unanswered or health.judges_by_counters(replica, now)
-    if settled and now >= silence.kill_at(settings) and unanswered:
+    unanswered = health.probe_unanswered or health.judges_by_counters(replica)
+    if settled and unanswered and _has_lasted(replica, health, silence, silence.kill_at(settings), now):
         return Diagnosis(HealthAction.RESTART, _describe(replica, health, silence, now))
     return None
+
+
+def _has_lasted(replica: Replica, health: HealthState, silence: Silence, until: float, now: float) -> bool:
+    """A lost scrape is no evidence: it takes a page from that time, or as long a silence of every rank."""
+    if health.judges_by_counters(replica) and health.progress_at < until:
+        until += max(0.0, replica.last_life - silence.since)
+    return now >= until
 
 
 def live_ranks(
@@ -165,7 +170,7 @@ def live_ranks(
 
 
 def _describe(replica: Replica, health: HealthState, silence: Silence, now: float) -> str:
-    dp_rank, prefills_s = health.quietest_rank(replica, now), silence.whole_allowance_s
+    dp_rank, prefills_s = health.quietest_rank(replica), silence.whole_allowance_s
     return (
         f"no token, progress or answer to a probe{'' if dp_rank is None else f' from rank {dp_rank}'}"
         f" for {now - silence.since:.0f} s"

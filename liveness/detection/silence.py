@@ -1,5 +1,6 @@
 """How long a replica may give no sign of life before it is suspect, and before it is killed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,6 +44,8 @@ class Silence:
     unwatched_s: float = 0.0  # the part for which the gateway itself was stalled
     blocked_s: float = 0.0  # the part for which /health was silent too, once it has answered again
     blocked_since: float | None = None
+    life_at: float = -math.inf  # before `since` if the gateway was not watching then
+    least_wait_s: float = 0.0  # before a kill, since what excused another rank's silence may explain this one
 
     @property
     def whole_allowance_s(self) -> float:
@@ -61,11 +64,13 @@ class Silence:
         max_silence_s = settings.max_silence_s
         earliest = max(self.since + max_silence_s, self.noticed_at + max_silence_s / 2)
         longest_allowance_s = max(0.0, LONGEST_SILENCE_S - settings.hang_after_s)
-        return earliest + min(self.allowance_s, longest_allowance_s) + self.unwatched_s
+        latest = max(earliest, self.since + LONGEST_SILENCE_S)
+        return min(earliest + min(self.allowance_s, longest_allowance_s), latest) + self.unwatched_s
 
     def kill_at(self, settings: LivenessSettings) -> float:
         blocked = self.blocked_since is not None
         wait_s = settings.hang_after_s * (_BLOCKED_PATIENCE if blocked else 1)
         # A request that blocked the API loop reaches the engine only when the block ends.
         excused_s = self.whole_allowance_s + (0.0 if blocked else self.blocked_s)
-        return self.since + min(wait_s + excused_s, max(wait_s, LONGEST_SILENCE_S)) + self.unwatched_s
+        wait_s = min(wait_s + excused_s, max(wait_s, LONGEST_SILENCE_S))
+        return self.since + max(wait_s, self.least_wait_s) + self.unwatched_s

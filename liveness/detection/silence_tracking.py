@@ -3,7 +3,7 @@
 from fleet.adapters import LOAD_WITHIN_S
 from fleet.replica import Replica, State
 from liveness.detection.silence import Silence, allowance_s
-from liveness.health_state import HealthState
+from liveness.health_state import NEVER, HealthState, hides_ranks
 from liveness.settings import LivenessSettings
 
 # As shares of the silence that makes a replica suspect: 1.5 s, 4 s and 1 s by default.
@@ -18,20 +18,18 @@ FLOWING_S = 0.2  # with evidence this fresh, no long step has begun
 
 def quiet_s(replica: Replica, settings: LivenessSettings) -> float:
     """How long a ready replica is left alone after evidence of life."""
-    return settings.max_silence_s * (_QUIET_WHEN_BUSY if replica.work else QUIET_WHEN_IDLE)
+    streams_tell = replica.work and not hides_ranks(replica)  # or else evidence comes only with each scrape
+    return settings.max_silence_s * (_QUIET_WHEN_BUSY if streams_tell else QUIET_WHEN_IDLE)
 
 
 def follow_silence(
     replica: Replica, health: HealthState, settings: LivenessSettings, watching_since: float, now: float
 ) -> None:
     """Opens or closes the replica's silence, and fixes the allowance at its start."""
-    life_at = max(health.life_at(replica, now), health.rejected_at)
-    silence = health.silence if health.silence and life_at <= health.silence.since else None
-    if silence is None:
-        since = max(life_at, watching_since, health.parked_at, replica.started_at)
-        in_service = replica.healthy or replica.state is State.DRAINING
-        if not in_service or now - since >= quiet_s(replica, settings):
-            silence = Silence(since, noticed_at=now)
+    health.record_life(replica)
+    life_at, silence = max(health.life_at(replica), health.rejected_at), health.silence
+    if silence is None or not silence.life_at <= life_at <= silence.since:
+        silence = _next_silence(replica, health, settings, life_at, watching_since, now)
     health.silence = silence
     if silence is None:
         replica.api_blocked = False
@@ -51,6 +49,32 @@ def follow_silence(
         silence.late_allowance_s = max(silence.late_allowance_s, needed_s)
     if replica.adapters.loading or replica.adapters.loading_elsewhere:
         silence.late_allowance_s = max(silence.late_allowance_s, LOAD_WITHIN_S)
+
+
+def _next_silence(
+    replica: Replica,
+    health: HealthState,
+    settings: LivenessSettings,
+    life_at: float,
+    watching_since: float,
+    now: float,
+) -> Silence | None:
+    """When one rank's silence ends, the next rank's may be nearly as old, and takes over its excuses."""
+    earlier = health.silence if replica.traits.dp_ranks > 1 else None
+    unwatched_s = 0.0
+    if earlier and life_at > earlier.since:
+        unwatched_s = min(earlier.unwatched_s, max(0.0, max(watching_since, health.cut_off_at) - life_at))
+        watching_since = NEVER
+    elif watching_since <= health.rescraped_at:  # that stall is excused with the time without metrics
+        watching_since = NEVER
+    since = max(life_at, watching_since, health.parked_at, replica.started_at)
+    in_service = replica.healthy or replica.state is State.DRAINING
+    if in_service and now - since < quiet_s(replica, settings):
+        return None
+    silence = Silence(since, noticed_at=now, unwatched_s=unwatched_s, life_at=life_at)
+    if earlier:
+        silence.least_wait_s = earlier.kill_at(settings) - max(since, earlier.since) - unwatched_s
+    return silence
 
 
 def end_silence(health: HealthState, parked_at: float | None = None) -> None:

@@ -130,7 +130,8 @@ class Prober:
         undisturbed = replica.idle
         measured = await self._measure_prefill()
         # Other requests make a prefill look slower, so a busy replica is measured a few more times.
-        if measured and ((undisturbed and replica.idle) or health.surveys >= _MOST_SURVEYS):
+        is_final = measured and ((undisturbed and replica.idle) or health.surveys >= _MOST_SURVEYS)
+        if is_final and self._knows_ranks:
             health.survey_at = math.inf
 
     async def _find_route(self) -> ProbeReply:
@@ -174,10 +175,17 @@ class Prober:
         return [dp_rank if traits.takes_dp_rank else None for dp_rank in range(traits.dp_ranks)]
 
     async def _probe_unnamed_ranks(self, route: ProbeRoute) -> ProbeReply:
-        probes = (self._infer(route, PROMPTS[0], 1) for _ in self._each_rank())
-        replies = await asyncio.gather(*probes)
+        """Returns the worst reply. An answer counts when it comes, not when the slowest probe gives up."""
+
+        async def probe_one() -> ProbeReply:
+            reply = await self._infer(route, PROMPTS[0], 1)
+            if reply.outcome is ProbeOutcome.ANSWERED:
+                self._record(reply)
+            return reply
+
+        replies = await asyncio.gather(*(probe_one() for _ in self._each_rank()))
         await self.scrape()
-        return max(replies, key=lambda reply: reply.outcome is ProbeOutcome.ANSWERED)
+        return min(replies, key=lambda reply: reply.outcome is ProbeOutcome.ANSWERED)
 
     async def _learn_added_fields(self) -> ProbeReply | None:
         """Returns the reply only if none came. After any failure, the next probe or survey tries again."""

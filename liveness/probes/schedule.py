@@ -60,9 +60,7 @@ def due_probes(
     due: list[tuple[ProbeKind, int | None]] = []
     traits, probed = replica.traits, None
     if not health.slot.in_flight and (kind := _for_the_slot(replica, health, settings, now)):
-        probed = (
-            health.quietest_rank(replica, now) if kind is ProbeKind.PROBE and traits.takes_dp_rank else None
-        )
+        probed = health.quietest_rank(replica) if kind is ProbeKind.PROBE and traits.takes_dp_rank else None
         due.append((kind, probed))
     if traits.takes_dp_rank:
         quiet = _ranks_to_probe(replica, health, settings, now)
@@ -110,7 +108,7 @@ def _for_the_slot(
     if health.silence or health.outcome is None:
         fresh = replica.state is not State.DOWN and health.slot.sent_at < replica.since
         gap_s = _LEAST_GAP_S if working else _retry_s(replica, health, now)
-        if health.judges_by_counters(replica, now):  # other ranks answer in place of a hung one
+        if health.judges_by_counters(replica):  # other ranks answer in place of a hung one
             gap_s = max(gap_s, min(_RETRY_S, settings.max_silence_s / 10))
         due = fresh or health.slot.due(gap_s, now)
         return ProbeKind.PROBE if due else None

@@ -28,7 +28,12 @@ def simulate(
 ) -> dict[str, SimulationCounts]:
     """The shapes take turns. The same seed gives the same counts, however many `jobs` share the work."""
     run = functools.partial(_run, seed, settings, min(_MOST_HANGS_AN_HOUR, 1.1 * hangs / hours))
-    episodes = ((shape, turn * shape.episodes + n) for turn in itertools.count() for shape in shapes for n in range(shape.episodes))
+    episodes = (
+        (shape, turn * shape.episodes + n)
+        for turn in itertools.count()
+        for shape in shapes
+        for n in range(shape.episodes)
+    )
     by_shape: dict[str, SimulationCounts] = {}
     total = SimulationCounts()
     for shape, counts in map(run, episodes) if jobs == 1 else _in_parallel(run, episodes, jobs):

@@ -66,7 +66,7 @@ class SimulatedLivenessIO:
             if flowing and len(machine.ranks) == 1 and machine.steps_freely:
                 self._review_at[replica] = math.inf
                 return
-            due = health.life_at(replica, now) + quiet_s(replica, self.monitor.settings)
+            due = health.life_at(replica) + quiet_s(replica, self.monitor.settings)
             if hides_ranks(replica):
                 due = min(due, health.scrape.sent_at + ENGINES_SCRAPE_S)
         elif replica.state is State.QUARANTINED:
@@ -89,7 +89,7 @@ class SimulatedLivenessIO:
 
     def send_probe(self, replica: Replica, health: HealthState, kind: ProbeKind, dp_rank: int | None) -> None:
         """It sends what `Prober` would, and records the replies as that does."""
-        sim, machine, traits = self._sim, self._machines[replica], replica.traits
+        sim, machine = self._sim, self._machines[replica]
 
         def end() -> None:
             kind.end(health, dp_rank)
@@ -101,16 +101,17 @@ class SimulatedLivenessIO:
         elif kind is ProbeKind.SCRAPE:
             self._scrape(machine, health, end)
         elif kind is ProbeKind.CHECK:
-            every_rank = [rank if traits.takes_dp_rank else None for rank in range(traits.dp_ranks)]
             self._generate(
                 machine,
                 health,
                 kind,
-                every_rank,
+                _each_rank(replica),
                 lambda replies: self._checked(replica, health, replies, end),
             )
         elif kind is ProbeKind.PROBE and hides_ranks(replica):
-            self._probe_unnamed_ranks(machine, health, end)
+            self._generate(
+                machine, health, kind, _each_rank(replica), lambda _: self._scrape(machine, health, end)
+            )
         else:
             self._generate(machine, health, kind, [dp_rank], lambda _: end())
 
@@ -120,19 +121,6 @@ class SimulatedLivenessIO:
         if set(outcomes) == {ProbeOutcome.ANSWERED}:
             self.monitor.record_answers(replica, health, [_RIGHT_ANSWERS], self._sim.now)
         end()
-
-    def _probe_unnamed_ranks(
-        self, machine: SimulatedMachine, health: HealthState, end: Callable[[], None]
-    ) -> None:
-        def record(outcomes: list[ProbeOutcome]) -> None:
-            best = max(outcomes, key=lambda outcome: outcome is ProbeOutcome.ANSWERED)
-            health.record_probe(machine.replica, best, self._sim.now)
-            end()
-
-        def scrape(outcomes: list[ProbeOutcome]) -> None:
-            self._scrape(machine, health, lambda: record(outcomes))
-
-        self._generate(machine, health, ProbeKind.PROBE, [None] * len(machine.ranks), scrape, records=False)
 
     def _scrape(self, machine: SimulatedMachine, health: HealthState, then: Callable[[], None]) -> None:
         def record(outcome: ProbeOutcome) -> None:
@@ -169,7 +157,6 @@ class SimulatedLivenessIO:
         kind: ProbeKind,
         dp_ranks: Sequence[int | None],
         then: Callable[[list[ProbeOutcome]], None],
-        records: bool = True,
     ) -> None:
         """Sends one request for each entry of `dp_ranks`, and calls `then` when all have ended."""
         waiting = {Job(*_TOKENS[kind], priority=PROBE_RANK): dp_rank for dp_rank in dp_ranks}
@@ -179,8 +166,7 @@ class SimulatedLivenessIO:
             dp_rank = waiting.pop(job)
             outcomes.append(outcome)
             if health is self.monitor.health(machine.replica):
-                if records:
-                    self._record(machine, health, kind, outcome, dp_rank)
+                self._record(machine, health, kind, outcome, dp_rank)
                 if not waiting:
                     then(outcomes)
 
@@ -233,6 +219,10 @@ class SimulatedLivenessIO:
         if self._sim.cut_off:
             return ProbeOutcome.UNREACHABLE
         return None if machine.listening else ProbeOutcome.REFUSED
+
+
+def _each_rank(replica: Replica) -> list[int | None]:
+    return [rank if replica.traits.takes_dp_rank else None for rank in range(replica.traits.dp_ranks)]
 
 
 def _delay_s(outcome: ProbeOutcome) -> float:
