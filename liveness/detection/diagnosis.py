@@ -165,6 +165,8 @@ def live_ranks(
     silence = health.silence
     if silence is None or not replica.traits.takes_dp_rank or health.outcome is ProbeOutcome.REFUSED:
         return ()
+    if health.check.fault:
+        return ()
     since = max(silence.noticed_at, now - settings.max_silence_s - silence.whole_allowance_s)
     return tuple(dp_rank for dp_rank in range(replica.traits.dp_ranks) if replica.life_of(dp_rank) > since)
 
@@ -175,6 +177,7 @@ def _describe(replica: Replica, health: HealthState, silence: Silence, now: floa
         f"no token, progress or answer to a probe{'' if dp_rank is None else f' from rank {dp_rank}'}"
         f" for {now - silence.since:.0f} s"
         f"{f', of which prefills could explain {prefills_s:.0f} s' if prefills_s > 0.5 else ''}"
+        f"{'; it was told to load an adapter' if silence.adapter_loads_s else ''}"
         f"{'' if silence.blocked_since is None else '; /health is silent too'}"
     )
 

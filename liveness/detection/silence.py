@@ -41,6 +41,7 @@ class Silence:
     allowance_s: float = 0.0  # fixed at the start, so that traffic cannot keep a hung replica in service
     late_allowance_s: float = 0.0  # with the prompts sent since, which may share the probe's step
     counted_until: float = 0.0
+    adapter_loads_s: float = 0.0  # the engine reads adapters one by one, and does nothing else meanwhile
     unwatched_s: float = 0.0  # the part for which the gateway itself was stalled
     blocked_s: float = 0.0  # the part for which /health was silent too, once it has answered again
     blocked_since: float | None = None
@@ -71,6 +72,6 @@ class Silence:
         blocked = self.blocked_since is not None
         wait_s = settings.hang_after_s * (_BLOCKED_PATIENCE if blocked else 1)
         # A request that blocked the API loop reaches the engine only when the block ends.
-        excused_s = self.whole_allowance_s + (0.0 if blocked else self.blocked_s)
+        excused_s = self.whole_allowance_s + self.adapter_loads_s + (0.0 if blocked else self.blocked_s)
         wait_s = min(wait_s + excused_s, max(wait_s, LONGEST_SILENCE_S))
         return self.since + max(wait_s, self.least_wait_s) + self.unwatched_s

@@ -43,12 +43,13 @@ def follow_silence(
     if now - silence.noticed_at <= 2 * _OVERTAKING_S:
         needed_s = _allowance_s(replica, health, life_at, sent_by=silence.noticed_at + _OVERTAKING_S)
         silence.allowance_s = max(silence.allowance_s, needed_s)
-    if replica.work and next(reversed(replica.work)).sent_at >= silence.counted_until:
+    # Not only the newest: a request that waited for a prefill replica is sent after later ones.
+    if any(work.sent_at >= silence.counted_until for work in reversed(replica.work)):
         silence.counted_until = now
         needed_s = _allowance_s(replica, health, life_at, sent_by=now)
         silence.late_allowance_s = max(silence.late_allowance_s, needed_s)
-    if replica.adapters.loading or replica.adapters.loading_elsewhere:
-        silence.late_allowance_s = max(silence.late_allowance_s, LOAD_WITHIN_S)
+    if loads := replica.adapters.loading + replica.adapters.loading_elsewhere:
+        silence.adapter_loads_s = max(silence.adapter_loads_s, loads * LOAD_WITHIN_S)
 
 
 def _next_silence(

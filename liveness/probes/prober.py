@@ -30,7 +30,7 @@ from liveness.probes.routes import (
     read_answer,
     value_at,
 )
-from liveness.probes.schedule import GET_TIMEOUT_S, PROBE_TIMEOUT_S, probe_timeout_s
+from liveness.probes.schedule import GET_TIMEOUT_S, PROBE_TIMEOUT_S, each_rank, probe_timeout_s
 from model_units.metrics_page import NIXL_METRIC, read_kv_tokens, read_max_loras
 
 # Each is one token in any tokenizer, and a random run of them is in no prefix cache.
@@ -115,7 +115,9 @@ class Prober:
         await self._learn_ranks()
         await self._compile_logprobs()
         self.health.check.start(time.monotonic())  # the steps above do not count as the check's time
-        by_rank = await asyncio.gather(*(self._answers(route, dp_rank) for dp_rank in self._each_rank()))
+        by_rank = await asyncio.gather(
+            *(self._answers(route, dp_rank) for dp_rank in each_rank(self._replica))
+        )
         return [answers for answers in by_rank if answers] if all(by_rank) else None
 
     async def survey(self) -> None:
@@ -169,11 +171,6 @@ class Prober:
             self.health.start_watching_ranks(replica)
             self._pool.notify(replica)
 
-    def _each_rank(self) -> list[int | None]:
-        """Where none can be named, as many requests at once reach them all: servers pick the least busy."""
-        traits = self._replica.traits
-        return [dp_rank if traits.takes_dp_rank else None for dp_rank in range(traits.dp_ranks)]
-
     async def _probe_unnamed_ranks(self, route: ProbeRoute) -> ProbeReply:
         """Returns the worst reply. An answer counts when it comes, not when the slowest probe gives up."""
 
@@ -183,7 +180,7 @@ class Prober:
                 self._record(reply)
             return reply
 
-        replies = await asyncio.gather(*(probe_one() for _ in self._each_rank()))
+        replies = await asyncio.gather(*(probe_one() for _ in each_rank(self._replica)))
         await self.scrape()
         return min(replies, key=lambda reply: reply.outcome is ProbeOutcome.ANSWERED)
 
@@ -238,7 +235,7 @@ class Prober:
         replies = await asyncio.gather(
             *(
                 self._infer(COMPLETION, PROMPTS[0], 1, {"logprobs": 1}, r, _COMPILE_S)
-                for r in self._each_rank()
+                for r in each_rank(self._replica)
             )
         )
         self.health.slot_pause_s, self._compiled = 0.0, True

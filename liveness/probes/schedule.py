@@ -80,6 +80,17 @@ def due_probes(
     return due
 
 
+def each_rank(replica: Replica) -> list[int | None]:
+    """The rank to name in each request, for a check of all ranks but those that have hung while others serve.
+
+    Where none can be named, as many requests at once reach them all, since servers pick the least busy.
+    """
+    dp_ranks = range(replica.traits.dp_ranks)
+    if not replica.traits.takes_dp_rank:
+        return [None for _ in dp_ranks]
+    return [dp_rank for dp_rank in dp_ranks if replica.serves_on(dp_rank)] or [*dp_ranks]
+
+
 def _ranks_to_probe(
     replica: Replica, health: HealthState, settings: LivenessSettings, now: float
 ) -> list[int]:
@@ -105,6 +116,8 @@ def _for_the_slot(
     if needs_check and working:
         at_once = health.check.failures == 1 and health.check.taken_at >= health.check.tried_at
         return ProbeKind.CHECK if at_once or now - health.check.tried_at >= _RECHECK_S else None
+    if _serves_while_suspect(replica) and _check_is_due(replica, health, settings, now):
+        return ProbeKind.CHECK
     if health.silence or health.outcome is None:
         fresh = replica.state is not State.DOWN and health.slot.sent_at < replica.since
         gap_s = _LEAST_GAP_S if working else _retry_s(replica, health, now)
@@ -117,6 +130,10 @@ def _for_the_slot(
     if _check_is_due(replica, health, settings, now):
         return ProbeKind.CHECK
     return ProbeKind.SURVEY if now >= health.survey_at else None
+
+
+def _serves_while_suspect(replica: Replica) -> bool:
+    return replica.state is State.SUSPECT and any(map(replica.serves_on, range(replica.traits.dp_ranks)))
 
 
 def _retry_s(replica: Replica, health: HealthState, now: float) -> float:

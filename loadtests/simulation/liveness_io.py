@@ -13,7 +13,7 @@ from liveness.detection.known_answers import PROMPTS
 from liveness.detection.silence_tracking import quiet_s
 from liveness.health_state import HealthState, ProbeOutcome, hides_ranks
 from liveness.monitor import TICK_S, HealthMonitor
-from liveness.probes.schedule import ENGINES_SCRAPE_S, GET_TIMEOUT_S, ProbeKind, probe_timeout_s
+from liveness.probes.schedule import ENGINES_SCRAPE_S, GET_TIMEOUT_S, ProbeKind, each_rank, probe_timeout_s
 from liveness.restart.restarter import KillOrder
 from liveness.settings import LivenessSettings
 from loadtests.simulation.machine import SimulatedMachine
@@ -105,12 +105,12 @@ class SimulatedLivenessIO:
                 machine,
                 health,
                 kind,
-                _each_rank(replica),
+                each_rank(replica),
                 lambda replies: self._checked(replica, health, replies, end),
             )
         elif kind is ProbeKind.PROBE and hides_ranks(replica):
             self._generate(
-                machine, health, kind, _each_rank(replica), lambda _: self._scrape(machine, health, end)
+                machine, health, kind, each_rank(replica), lambda _: self._scrape(machine, health, end)
             )
         else:
             self._generate(machine, health, kind, [dp_rank], lambda _: end())
@@ -219,10 +219,6 @@ class SimulatedLivenessIO:
         if self._sim.cut_off:
             return ProbeOutcome.UNREACHABLE
         return None if machine.listening else ProbeOutcome.REFUSED
-
-
-def _each_rank(replica: Replica) -> list[int | None]:
-    return [rank if replica.traits.takes_dp_rank else None for rank in range(replica.traits.dp_ranks)]
 
 
 def _delay_s(outcome: ProbeOutcome) -> float:

@@ -25,7 +25,7 @@ _SOMETIMES = (True, False, False)
 SHAPES = {
     shape.name: shape
     for shape in (
-        Shape("plain", 8, replicas=(1, 2, 4, 8), episodes=5),
+        Shape("plain", 8, replicas=(1, 2, 4, 8), episodes=6),
         Shape("adapters", 8, replicas=(8,), adapters=200),
         Shape("prefill", 8, replicas=(1, 2, 4), prefill_replicas=(1, 2)),
         Shape("named-ranks-2-8", 1, dp_ranks=_FEW),
