@@ -101,6 +101,9 @@ class Episode:
         needs_metrics = not (self._layout.takes_dp_rank or all(rank.hung for rank in machine.ranks))
         self._hangs[machine] = needs_metrics, self.sim.watched_s(needs_metrics)
 
+    def hang_at_next_fetch(self, prefill: SimulatedMachine) -> None:
+        self._hangs_at_next_fetch.add(prefill)
+
     def _stall_gateway(self, seconds: float) -> None:
         if not (self.sim.stalled or self.sim.cut_off):
             self.counts.troubles["gateway_stalls"] += 1
@@ -174,7 +177,7 @@ class Episode:
     def _plan_hang(self, machine: SimulatedMachine) -> None:
         rng, prefill = self.sim.random, self.pools.get("prefill")
         if prefill and machine.replica in prefill.machines and rng.random() < _HANGS_IN_A_TRANSFER:
-            self._hangs_at_next_fetch.add(machine)
+            self.hang_at_next_fetch(machine)
         elif not machine.blocked and rng.random() < _WHOLE_PROCESS_HANGS:
             self._maybe_hang(machine, None, whole_process=True)
         else:

@@ -31,6 +31,7 @@ class FakeReplica:
     rising: dict = field(default_factory=lambda: {0: False})  # by rank
     generated: int = 0  # tokens, by each engine, besides that rise
     hung_rank: int | None = None
+    loses_scrapes: bool = False
 
 
 class Rig:
@@ -94,6 +95,10 @@ class Rig:
                 self._open += [kind for kind in asked if not self._reply(*kind)]
         return self.now - began
 
+    def stall(self, seconds):
+        self.now += seconds
+        self.monitor.stalled(seconds, self.now)
+
     def until(self, state, replica=None, within_s=600):
         replica = replica or self.replica
         took_s = self.run(within_s, lambda: replica.state is state)
@@ -128,7 +133,8 @@ class Rig:
     def _reply(self, replica, health, kind, dp_rank, deadline):
         fake = self.fakes[replica]
         outcome = fake.health if kind in (ProbeKind.PING, ProbeKind.SCRAPE) else fake.probe
-        if dp_rank is not None and dp_rank == fake.hung_rank:
+        is_lost = kind is ProbeKind.SCRAPE and fake.loses_scrapes
+        if is_lost or (dp_rank is not None and dp_rank == fake.hung_rank):
             outcome = ProbeOutcome.SILENT
         if outcome is ProbeOutcome.SILENT and self.now < deadline:
             return False

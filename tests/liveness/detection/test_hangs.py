@@ -257,3 +257,26 @@ def test_a_replica_that_has_served_others_keeps_its_time_to_compile_our_first_lo
     rig.heal(replica)
     rig.until(State.READY, replica)
     assert rig.kills == []
+
+
+@pytest.mark.parametrize(("loads", "killed_after_s"), [(1, 160), (2, 220)])
+def test_each_adapter_that_is_loading_delays_a_kill_and_not_suspicion(loads, killed_after_s):
+    rig = Rig()
+    rig.hang()
+    rig.replica.adapters.loading = loads
+    suspect_after_s = rig.until(State.SUSPECT)
+    assert suspect_after_s < 7
+    assert suspect_after_s + rig.until(State.RESTARTING) == pytest.approx(killed_after_s, abs=2)
+    assert "adapter" in rig.replica.reason
+    assert "prefills" not in rig.replica.reason
+
+
+def test_a_prompt_that_a_prefill_replica_hands_back_delays_a_kill_though_later_ones_were_sent_first():
+    rig = Rig()
+    rig.send(rig.replica, 0)
+    rig.send(rig.replica, 10)
+    rig.hang()
+    rig.run(3)
+    waited = next(iter(rig.replica.work))
+    waited.prompt_tokens, waited.sent_at = 100_000, rig.now
+    assert rig.until(State.RESTARTING) > 90

@@ -18,6 +18,10 @@ def test_a_speed_measured_on_a_short_prompt_covers_any_long_one_twice_over(timin
     assert allowance_s([tokens], 2048 / timing.prefill_s(2048)) > 2 * timing.prefill_s(tokens)
 
 
+def test_a_silence_that_is_noticed_late_gets_no_allowance_past_the_longest_wait():
+    assert Silence(since=0, noticed_at=150, allowance_s=180).suspect_at(LivenessSettings()) == 220
+
+
 @given(
     allowance=st.floats(0, 1e6),
     blocked=st.booleans(),
