@@ -48,7 +48,8 @@ class SimulatedPool:
         self.machines: dict[Replica, SimulatedMachine] = {}
         for number in range(size):
             replica = Replica(f"{role}-{number}", "", "1", 0.0)
-            changed, read_streams = (functools.partial(f, replica) for f in (self.changed, self.read_streams))
+            changed = functools.partial(self.changed, replica)
+            read_streams = functools.partial(self.read_streams, replica)
             self.machines[replica] = SimulatedMachine(sim, replica, hardware, layout, changed, read_streams)
         self.liveness_io = SimulatedLivenessIO(
             sim,

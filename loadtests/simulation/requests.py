@@ -25,7 +25,7 @@ class SimulatedProxy:
         self.sim, self.decode, self.prefill, self.counts = sim, decode, prefill, counts
         self.placed: dict[SimulatedRequest, None] = {}
         self.before_fetch: Callable[[SimulatedMachine, int | None], None] = lambda machine, dp_rank: None
-        decode.model.prefill = prefill and prefill.model
+        decode.model.prefill = prefill.model if prefill else None
 
     def require_adapter(
         self, pool: SimulatedPool, load: ReplicaLoad, name: str | None, then: Callable[[bool], None]
@@ -162,7 +162,7 @@ class SimulatedRequest:
         self._admission.settle(self.reservation, self.reservation.units, self._sim.now)
 
     def _requeue(self) -> None:
-        self.reservation.avoid = self.load and self.load.replica
+        self.reservation.avoid = self.load.replica if self.load else None
         self._leave()
         self._admission.requeue(self.reservation, self._sim.now + _MOVE_WITHIN_S, self._sim.now)
 

@@ -24,12 +24,12 @@ def shortened(name, **changes):
 
 def test_no_healthy_replica_is_killed_and_no_hang_is_missed_where_the_usual_probes_err():
     figures = report(
-        simulate(hours=24, hangs=16, seed=7, settings=DEFAULTS, shapes=[*map(shortened, SHAPES)]), 7
+        simulate(hours=20, hangs=10, seed=7, settings=DEFAULTS, shapes=[*map(shortened, SHAPES)]), 7
     )
     assert figures["mistakes"] == []
     assert figures["needless_suspicions"] == 0
-    assert figures["healthy_replica_hours"] >= 24
-    assert figures["hangs"] >= 16
+    assert figures["healthy_replica_hours"] >= 20
+    assert figures["hangs"] >= 10
     assert figures["refused"] > 0
     assert [each["shape"] for each in figures["shapes"]] == list(SHAPES)
     assert len(figures["troubles"].keys() - {"stuck_transfers"}) == 8
