@@ -25,7 +25,8 @@ from gateway.settings import BatchSettings
 from tidegate import logs
 from tidegate.config.file import ConfigError
 from tidegate.config.gpu_use import check_gpu_ids
-from tidegate.config.model import ModelSettings, pool_name
+from tidegate.config.model import pool_name
+from tidegate.config.reloadable import gpu_ids, require_reloadable
 from tidegate.config.schema import Config
 from tidegate.history import HistoryWriter
 from tidegate.peers import client_calls
@@ -40,16 +41,6 @@ from tidegate.slo.first_token_poller import FirstTokenPoller
 from tidegate.slo.recorder import SloRecorder
 from tidegate.tls import ServerTls
 from tidegate.workers.worker_peer import WorkerPeer
-
-_FIXED_AT_START = (
-    "listen",
-    "admin_listen",
-    "tls",
-    "state_dir",
-    "gateways",
-    "retention_s",
-    "retention_size_bytes",
-)
 
 
 class Service:
@@ -86,7 +77,7 @@ class Service:
             lambda name: bool(worker and worker.of_another_generation(name)),
         )
         gpus = GpuAllocator.discover()
-        gpus.set_types(_gpu_ids(config))
+        gpus.set_types(gpu_ids(config))
         self.gpu_controller = GpuController(config.gpu_health, self.journal, store, gpus, self._connect)
         self.shared = SharedServices(
             self.journal,
@@ -280,27 +271,8 @@ class Service:
         self.peers.announce()
 
     def _require_reloadable(self, config: Config) -> None:
-        for name in _FIXED_AT_START:
-            if getattr(config, name) != getattr(self.config, name):
-                raise ConfigError(f"{Config.model_fields[name].alias} can change only with a restart")
-        if _data_dirs(config) != _data_dirs(self.config):
-            raise ConfigError("responses.dir and batches.dir can change only with a restart")
-        if config.gpus.lend != self.config.gpus.lend:
-            raise ConfigError("gpus.lend can change only with a restart")
-        if _gpu_ids(config) != _gpu_ids(self.config):
-            raise ConfigError("the names and ids of gpus.types can change only with a restart")
-        pools = config.pools()
-        for name in pools.keys() & self.models.keys():
-            if _platform(pools[name]) != _platform(self.models[name].settings):
-                raise ConfigError(f"models.{name}.replicas can move to another platform only with a restart")
-            before = self.models[name].settings.adapters
-            for adapter, path in pools[name].adapters.items():
-                if path and before.get(adapter) not in (None, path):
-                    raise ConfigError(
-                        f"models.{name}.adapters.{adapter} has a new path, and replicas keep the weights "
-                        "that they have loaded: give the new ones a new name"
-                    )
-        if returning := pools.keys() & self._retiring.keys():
+        require_reloadable(self.config, config)
+        if returning := config.pools().keys() & self._retiring.keys():
             raise ConfigError(
                 f"models.{min(returning)} is still finishing its last answers: reload again later"
             )
@@ -378,15 +350,3 @@ class Service:
         if self._cluster is None:
             self._cluster = await Cluster.connect(self.journal)
         return self._cluster
-
-
-def _gpu_ids(config: Config) -> dict[str, tuple[str, ...]]:
-    return {name: one.ids for name, one in config.gpus.types.items()}
-
-
-def _data_dirs(config: Config) -> object:
-    return config.responses.dir, config.batches and config.batches.dir
-
-
-def _platform(settings: ModelSettings) -> object:
-    return settings.replicas and (settings.replicas.kind, settings.replicas.kubernetes)
