@@ -220,11 +220,11 @@ class AdmissionController:
         """Says whether there may be room left for a lower class."""
         router = self.router
         if (blocked := router.blocked) is not None and blocked in queue and not self._paced(blocked, now):
-            self._place(blocked, now)
+            self._place_with_its_adapter(blocked, queue, now)
         while (head := queue.head()) is not None:
             if self._paced(head, now):
                 return False
-            if not self._place(head, now):
+            if not self._place_with_its_adapter(head, queue, now):
                 if not router.has_free_slot:
                     return False
                 router.hold_back_for(head)
@@ -237,10 +237,19 @@ class AdmissionController:
         too_large = [head]
         for reservation in queue.next_up():
             if not any(reservation.is_no_smaller_than(other) for other in too_large):
-                if self._place(reservation, now):
+                if self._place_with_its_adapter(reservation, queue, now):
                     return True
                 too_large.append(reservation)
         return False
+
+    def _place_with_its_adapter(self, reservation: Reservation, queue: FairQueue, now: float) -> bool:
+        """Others that wait for its adapter go with it, or each would need an adapter slot in its own turn."""
+        if not self._place(reservation, now):
+            return False
+        while (other := queue.oldest_for(reservation.adapter)) is not None:
+            if self._paced(other, now) or not self._place(other, now):
+                break
+        return True
 
     def _place(self, reservation: Reservation, now: float) -> bool:
         """Takes a waiting reservation out of its queue, and notifies it, if there is room for it."""

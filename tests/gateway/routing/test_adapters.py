@@ -40,6 +40,14 @@ def test_a_busy_adapter_gives_up_its_slot_to_one_that_waits_and_the_rest_go_on()
     assert rare.load is not None and more_of_b.load is None
 
 
+def test_all_that_wait_for_an_adapter_share_the_slot_that_it_gets():
+    admission = admission_for(replicas=1, max_loras=1)
+    running, first = offer(admission, "a"), offer(admission, "b")
+    between, last = [offer(admission, f"other-{n}") for n in range(20)], offer(admission, "b")
+    admission.settle(running, 1.0, 101.0)
+    assert first.load and last.load and not any(each.load for each in between)
+
+
 def test_no_replica_ever_runs_too_many_adapters_and_everyone_is_served():
     rng, admission, open_requests = random.Random(1), admission_for(replicas=3, max_loras=2), []
     for step in range(3000):
