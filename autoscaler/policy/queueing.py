@@ -16,6 +16,17 @@ _MEMORY_S = 86400.0
 _MOST_CORRECTION = 10.0
 
 
+def late_by_chance(replicas: float, demand: float, patience_s: float, clump_s: float) -> float:
+    """The share that waits over `patience_s`. `clump_s` is a job's mean squared time over its mean time."""
+    if clump_s <= 0 or demand <= 0:
+        return 0.0
+    if replicas <= demand:
+        return 1.0
+    # Sakasegawa's approximation of the chance that every replica is busy, and then an exponential wait.
+    waits = math.pow(demand / replicas, math.sqrt(2 * (replicas + 1)) - 1)
+    return waits * math.exp(-2 * (replicas - demand) * patience_s / clump_s)
+
+
 class QueueingModel:
     """An M/G/n queue, whose answer is corrected by the lateness that clients have really seen."""
 
@@ -45,10 +56,4 @@ class QueueingModel:
         )
 
     def _by_formula(self, replicas: int, demand: float) -> float:
-        if self._clump_s <= 0 or demand <= 0:
-            return 0.0
-        if replicas <= demand:
-            return 1.0
-        # Sakasegawa's approximation of the chance that every replica is busy, and then an exponential wait.
-        waits = math.pow(demand / replicas, math.sqrt(2 * (replicas + 1)) - 1)
-        return waits * math.exp(-2 * (replicas - demand) * self._patience_s / self._clump_s)
+        return late_by_chance(replicas, demand, self._patience_s, self._clump_s)
