@@ -20,7 +20,13 @@ _PIECE = re.compile(b"|".join([rb" ?[A-Za-z][a-z]{0,4}", *map(re.escape, _SPECIA
 
 
 def encode(text: str) -> list[int]:
-    return list(map(token_of, _PIECE.findall(text.encode(errors="replace"))))
+    return list(_encoded(text))
+
+
+@lru_cache(maxsize=16)
+def _encoded(text: str) -> tuple[int, ...]:
+    """A router may have every replica tokenise a prompt, and those in one process share a core."""
+    return tuple(map(token_of, _PIECE.findall(text.encode(errors="replace"))))
 
 
 def decode(tokens: Iterable[int]) -> str:
