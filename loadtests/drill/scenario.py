@@ -4,7 +4,6 @@ import asyncio
 import random
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import cycle
 from operator import itemgetter
 from time import monotonic
 
@@ -64,13 +63,18 @@ async def observe(
     rng, request = random.Random(scenario), ASK_FOR_GARBAGE if scenario == ASKED_FOR_GARBAGE else ""
     fault, target = TARGETS.get(scenario, (scenario, None))
     decoding, prefilling = replicas[: plan.replicas], replicas[plan.replicas :]
+    # The others are sent just before the fault, so that it finds them between the two roles.
+    begun = plan.answers - plan.answers // 3 if prefilling else plan.answers
     remote_before = sum(await _figures(decoding, "remote_prefills"))
     async with asyncio.TaskGroup() as group:
-        in_flight = await _fill(group, client, plan, rng, request)
-        if target != PREFILL:  # the prefill replicas are busy only until the answers have begun
-            await _settle(decoding, plan)
+        in_flight = await _fill(group, client, plan, rng, request, range(begun))
+        await _settle(decoding, plan, begun)
         remote_at_fault = await _figures(decoding, "remote_prefills")
-        victim, rank, load = await _busiest(prefilling if target == PREFILL else decoding, target == RANK)
+        in_flight += await _fill(group, client, plan, rng, request, range(begun, plan.answers))
+        prefiller = await _busiest(prefilling, by_rank=False) if prefilling else None
+        victim, rank, load = (
+            prefiller if prefiller and target == PREFILL else await _busiest(decoding, target == RANK)
+        )
         fault_at = monotonic()
         group.create_task(_strike(fault, victim, rank, client, plan))
         early = await _keep_asking(group, client, plan, rng, fault_at + plan.grace_s, "")
@@ -96,14 +100,22 @@ async def observe(
 async def _busiest(
     replicas: Sequence[ReplicaProcess], by_rank: bool
 ) -> tuple[ReplicaProcess, int | None, int]:
-    """The replica, its rank if one is wanted, and the sequences that are running there."""
-    loads: list[tuple[ReplicaProcess, int | None, int]] = []
-    for replica in replicas:
-        running = status["running_by_rank"] if (status := await replica.status()) else [0]
-        loads += (
-            [(replica, *load) for load in enumerate(running)] if by_rank else [(replica, None, sum(running))]
-        )
-    return max(loads, key=itemgetter(2))
+    """The replica, its rank if one is wanted, and the sequences that run there. It waits a moment for some."""
+    deadline = monotonic() + _SETTLING_S
+    while True:
+        loads: list[tuple[ReplicaProcess, int | None, int]] = []
+        for replica, status in zip(
+            replicas, await asyncio.gather(*(one.status() for one in replicas)), strict=True
+        ):
+            running = status["running_by_rank"] if status else [0]
+            loads += (
+                [(replica, *load) for load in enumerate(running)]
+                if by_rank
+                else [(replica, None, sum(running))]
+            )
+        if (busiest := max(loads, key=itemgetter(2)))[2] or monotonic() > deadline:
+            return busiest
+        await asyncio.sleep(0.01)
 
 
 async def _strike(
@@ -139,21 +151,27 @@ async def _left_pinned(replicas: Sequence[ReplicaProcess]) -> int:
 
 
 async def _fill(
-    group: asyncio.TaskGroup, client: LoadClient, plan: DrillPlan, rng: random.Random, request: str
+    group: asyncio.TaskGroup,
+    client: LoadClient,
+    plan: DrillPlan,
+    rng: random.Random,
+    request: str,
+    numbers: range,
 ) -> list[asyncio.Task[ReceivedResponse]]:
     tokens = round(plan.token_rate * (plan.answers / _STARTED_PER_S + _SETTLING_S + plan.answer_s))
     tasks, started_at = [], monotonic()
-    for number, kind in zip(range(plan.answers), cycle(plan.kinds)):
+    for number in numbers:
+        kind = plan.kinds[number % len(plan.kinds)]
         text, models = f"{prompt(plan.shape.input_tokens, rng)}. {request}", plan.shape.models
         path, body = request_of_kind(kind, models[number % len(models)], text, tokens)
         tasks.append(group.create_task(client.ask(body, path)))
-        await asyncio.sleep(max(0.0, started_at + number / _STARTED_PER_S - monotonic()))
+        await asyncio.sleep(max(0.0, started_at + (number - numbers.start) / _STARTED_PER_S - monotonic()))
     return tasks
 
 
-async def _settle(replicas: Sequence[ReplicaProcess], plan: DrillPlan) -> None:
+async def _settle(replicas: Sequence[ReplicaProcess], plan: DrillPlan, answers: int) -> None:
     deadline = monotonic() + plan.answer_s / 2  # a slow gateway may still be passing them on
-    while sum(await _figures(replicas, "running")) < plan.answers and monotonic() < deadline:
+    while sum(await _figures(replicas, "running")) < answers and monotonic() < deadline:
         await asyncio.sleep(0.1)
     await asyncio.sleep(_SETTLING_S)
 

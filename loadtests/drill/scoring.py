@@ -33,7 +33,7 @@ class DrillScore:
     whole: int  # of the answers then in flight, on any replica
     lost: int
     lost_silently: int  # those of the lost for which an SDK would have raised nothing
-    longest_pause_s: float | None  # in a whole answer
+    longest_pause_s: float | None  # in a whole stream, or from the fault to its first token
     new_sent: int  # after the fault
     new_lost: int
     late_sent: int  # those of the new that were sent after the grace period
@@ -96,8 +96,10 @@ def score(
     pauses = [
         later - earlier
         for reply, flaw in judged
-        if not flaw and reply.token_times
-        for earlier, later in pairwise([*reply.token_times, reply.ended_at])
+        if not flaw and reply.token_times and reply.body.get("stream")
+        for earlier, later in pairwise(
+            [min(seen.fault_at, reply.token_times[0]), *reply.token_times, reply.ended_at]
+        )
         if later > seen.fault_at
     ]
     return DrillScore(

@@ -1,3 +1,5 @@
+import asyncio
+import json
 import socket
 from array import array
 from dataclasses import replace
@@ -5,8 +7,11 @@ from dataclasses import replace
 import pytest
 
 from loadtests import gateways
+from loadtests.drill.ejections import ejections
 from loadtests.drill.plan import DrillPlan, replicas_for
+from loadtests.drill.replicas import replica_processes
 from loadtests.drill.runs import drill_fresh, drill_running
+from loadtests.drill.scenario import observe
 from loadtests.drill.scoring import DrillObservation, score
 from loadtests.drill.shapes import SHAPES
 from loadtests.engine import SimulatedReplica
@@ -27,6 +32,7 @@ async def test_a_score_tells_silent_losses_from_errors_and_times_only_pauses_aft
         "gateway", "garbage", DrillObservation(10, 2, [whole, refused, garbled], [whole], [garbled], 1)
     )
     assert result.cells() == ["gateway", "garbage", "2", "1", "2", "1", "2.50 s", "1 of 2", "1 of 1", "-"]
+    assert score("gateway", "hang", DrillObservation(-20, 1, [whole], [], [], 0)).longest_pause_s == 20
 
 
 async def test_an_answer_from_the_wrong_weights_is_lost():
@@ -112,3 +118,32 @@ async def test_tidegate_stops_using_a_garbage_replica_but_not_one_that_was_asked
     result = await drill_fresh("tidegate", fault, DrillPlan(answers=12, watch_s=2, new_per_s=20))
     assert (result.late_to_replica > 0) == stays_in
     assert not (stays_in and result.flaws)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "fault"),
+    [("adapters", "restart"), ("ranks", "hang_rank"), ("prefill", "hang_prefill"), ("prefill", "kill")],
+)
+async def test_tidegate_passes_a_drill_of_each_shape(shape, fault):
+    plan = DrillPlan(20, token_rate=10, shape=SHAPES[shape], answer_s=4, grace_s=2, watch_s=0)
+    result = await drill_fresh("tidegate", fault, plan)
+    assert result.failures == [], result
+    assert result.whole > 0 and result.healthy_taken_out == {}
+
+
+@pytest.mark.slow
+async def test_the_drill_sees_a_replica_taken_out_and_blocks_that_nobody_freed():
+    plan = replace(BRIEF, replicas=1, shape=SHAPES["prefill"], answers=2, answer_s=0, watch_s=0)
+    short_lease = {"kv_connector": "NixlConnector", "kv_connector_extra_config": {"kv_lease_duration": 0.1}}
+    async with (
+        replica_processes(2, ["--kv-transfer-config", json.dumps(short_lease)]) as replicas,
+        gateways.running_gateway("tidegate", [replica.url for replica in replicas]) as gateway,
+        LoadClient(replicas[1].url) as direct,
+    ):
+        await direct.ask(chat_body("sim", "Hello", 1) | {"kv_transfer_params": {"do_remote_decode": True}})
+        seen = await observe("kill", direct, replicas, plan)
+        assert (seen.healthy, seen.left_pinned) == ([replicas[1].url], 1)
+        while not (ejected := await ejections(gateway.second_url)):
+            await asyncio.sleep(0.1)
+    assert replicas[0].url in ejected
