@@ -100,7 +100,7 @@ async def observe(
 async def _busiest(
     replicas: Sequence[ReplicaProcess], by_rank: bool
 ) -> tuple[ReplicaProcess, int | None, int]:
-    """The replica, its rank if one is wanted, and the sequences that run there. It waits a moment for some."""
+    """The replica, its rank if one is wanted, and its running sequences. It waits a moment for some."""
     deadline = monotonic() + _SETTLING_S
     while True:
         loads: list[tuple[ReplicaProcess, int | None, int]] = []

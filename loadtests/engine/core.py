@@ -38,6 +38,7 @@ class EngineCore:
         self.adapters_seen_at: dict[str, float] = {}  # names with commas between → when they last ran
         self.pinned = kv_transfer.PinnedPrompts(options, self._unpin)
         self.remote_prefills = 0  # requests whose prompts it read from another replica
+        self.failed_transfers = 0
         self.publisher: SimulatedEventPublisher | None = None
         self.weights = 0  # any other number gives other answers
         self.forced_token: int | None = None
@@ -45,6 +46,7 @@ class EngineCore:
         self.fails_transfers = False
         self._probes: set[Generation] = set()
         self._misread: set[Job] = set()  # they were given blocks that are not their own
+        self._misread_blocks: set[int] = set()  # those stay in the prefix cache, and mislead later jobs
         self._awaiting_blocks: set[Job] = set()
         self._transfers: set[asyncio.Task[None]] = set()
         self._stopped_at: float | None = None
@@ -204,10 +206,12 @@ class EngineCore:
 
     async def _pull(self, generation: Generation, jobs: list[Job], source: Json) -> None:
         """It goes on when the client leaves, so the prefill replica's blocks are freed then too."""
-        cached = self.batcher.cache.match(jobs[0].blocks) * self.batcher.block_tokens
+        cached_blocks = self.batcher.cache.match(jobs[0].blocks)
+        cached = cached_blocks * self.batcher.block_tokens
         try:
             digest = await self._read_remote(source, jobs[0].prompt_tokens - cached)
         except kv_transfer.KvTransferError:
+            self.failed_transfers += 1
             if generation in self.active and self.options.kv_load_failure_policy == "fail":
                 generation.connection.send(generation.opening())
                 generation.fail("Internal server error")
@@ -215,8 +219,11 @@ class EngineCore:
             self.remote_prefills += 1
             for job in (job for job in jobs if job.owner):
                 job.remote_tokens = job.prompt_tokens
-                if digest != kv_transfer.digest_of(generation.params, job.owner[1]):
+                if digest == kv_transfer.digest_of(generation.params, job.owner[1]):
+                    self._misread_blocks.difference_update(job.blocks[cached_blocks:])
+                else:
                     self._misread.add(job)
+                    self._misread_blocks.update(job.blocks[cached_blocks:])
         self._awaiting_blocks.difference_update(jobs)
         self._submit([job for job in jobs if job.owner])
 
@@ -235,6 +242,12 @@ class EngineCore:
             generation.wire.cached_tokens += self._cached_tokens(job)
         if not choice.count:
             self._observe("time_to_first_token", 1, monotonic() - job.submitted_at)
+            if self._misread_blocks:
+                hits = job.cached_tokens // self.batcher.block_tokens
+                if self._misread_blocks.isdisjoint(job.blocks[:hits]):
+                    self._misread_blocks.difference_update(job.blocks)  # it has computed them anew
+                else:
+                    self._misread.add(job)
         choice.model.weights = self.weights + 2 * (job in self._misread)
         deltas, generated = [], self.batcher.generated(job)
         while choice.count < generated and not choice.finished:

@@ -29,7 +29,7 @@ def samples(core: EngineCore, asleep: bool) -> Iterator[Sample]:
         yield f"{name}_seconds_count", "histogram", {}, count
         yield f"{name}_seconds_sum", "histogram", {}, total_s
     if core.options.kv_connector:
-        yield "nixl_num_failed_transfers_total", "counter", {}, core.finishes["error"]
+        yield "nixl_num_failed_transfers_total", "counter", {}, core.failed_transfers
     cache: dict[str, object] = {
         "block_size": engine.block_tokens,
         "enable_prefix_caching": True,

@@ -64,6 +64,16 @@ async def test_blocks_that_are_not_the_requests_own_give_a_wrong_answer_and_no_e
     assert text_in(await http.post(CHAT, json=body)) != expected_answer(body, options=decode.options).text
 
 
+async def test_wrong_blocks_mislead_later_requests_until_they_leave_the_cache(serve):
+    prefill, body = await prefilled(serve, kv_lease_s=0.01)
+    _, http = await serve(kv_connector=True)
+    await until(lambda: prefill.expired_leases)
+    await http.post(CHAT, json=body)
+    assert text_in(await http.post(CHAT, json=WORDY)) != RIGHT.text
+    await http.post("/reset_prefix_cache")
+    assert [text_in(await http.post(CHAT, json=WORDY)) for _ in range(2)] == [RIGHT.text] * 2
+
+
 @pytest.mark.parametrize("policy", ["fail", "recompute"])
 @pytest.mark.parametrize("cause", ["sender", "receiver", "killed", "restarted", "no address"])
 async def test_a_failed_transfer_follows_the_policy(serve, policy, cause):
@@ -86,6 +96,7 @@ async def test_a_failed_transfer_follows_the_policy(serve, policy, cause):
     else:
         assert (text_in(whole), cached_in(whole)) == (RIGHT.text, 0)
     assert (decode.remote_prefills, decode.waiting) == (0, 0)
+    assert 'failed_transfers_total{engine="0",model_name="sim"} 2.0' in (await http.get("/metrics")).text
     assert prefill.pinned == (cause not in ("killed", "restarted"))  # until the lease ends
 
 
