@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
-from loadtests.engine import kv_transfer, lora, metrics, routes
+from loadtests.engine import fault_effects, kv_transfer, lora, metrics, routes
 from loadtests.engine.balancer import EngineBalancer
 from loadtests.engine.connection import HttpRequest, HttpSession
 from loadtests.engine.core import EngineCore
@@ -136,13 +136,15 @@ class SimulatedReplica:
         if factor <= 0 or seconds <= 0:
             raise ValueError("the factor and the seconds must be above zero")
         for core in self.cores if engine is None else [self.cores[engine]]:
-            self._apply_to_core(core, fault, factor)
+            fault_effects.apply_to_core(core, fault, factor)
+            if fault is Fault.HANG:
+                self._frozen_metrics.setdefault(core, list(metrics.samples(core, self.asleep)))
         self.faults.add(fault)
         match fault:
             case Fault.FREEZE_STREAM | Fault.BROKEN_HTTP | Fault.ENDLESS:
                 for core in self.cores:
                     for generation in list(core.active):
-                        self._apply_to_response(generation)
+                        fault_effects.apply_to_response(generation, self.faults)
             case Fault.BLOCK_API:
                 self._after(seconds, self._unblock)
             case Fault.ENGINE_DEATH:
@@ -162,10 +164,7 @@ class SimulatedReplica:
         self.faults.clear()
         self._frozen_metrics.clear()
         for core in self.cores:
-            core.forced_token, core.weights, core.fails_transfers = None, 0, False
-            if core.publisher:
-                core.publisher.dropping = False
-            core.batcher.slowdown = 1 / self.options.speed
+            fault_effects.heal_core(core)
             if not self.asleep:
                 core.resume()
         self._unblock()
@@ -179,42 +178,6 @@ class SimulatedReplica:
         self.asleep = False
         self._frozen_metrics: dict[EngineCore, list[metrics.Sample]] = {}
         self._unread: list[tuple[HttpRequest, HttpSession]] = []
-
-    def _apply_to_core(self, core: EngineCore, fault: Fault, factor: float) -> None:
-        match fault:
-            case Fault.HANG | Fault.SPIN:
-                core.stop()
-                if fault is Fault.HANG:
-                    self._frozen_metrics.setdefault(core, list(metrics.samples(core, self.asleep)))
-            case Fault.GARBAGE:
-                core.forced_token = 0
-            case Fault.WRONG:
-                core.weights = 1
-            case Fault.SLOW:
-                core.batcher.slowdown = factor / self.options.speed
-            case Fault.ABORT:
-                core.abort_all()
-            case Fault.BLOCK_API:
-                core.muted = True
-            case Fault.FAIL_TRANSFER:
-                core.fails_transfers = True
-            case Fault.DROP_EVENTS if core.publisher:
-                core.publisher.dropping = True
-            case Fault.ENGINE_DEATH:
-                core.fails_transfers = True
-                for generation in list(core.active):
-                    generation.fail(ENGINE_DEAD)
-
-    def _apply_to_response(self, generation: Generation) -> None:
-        if Fault.BROKEN_HTTP in self.faults:
-            generation.drop()
-            generation.connection.write(b"\x00this is not HTTP\r\n\r\n")
-        elif Fault.ENDLESS in self.faults:
-            generation.drop()
-            generation.connection.flood()
-        elif Fault.FREEZE_STREAM in self.faults and generation.params.stream:
-            generation.drop()
-            self.faults.discard(Fault.FREEZE_STREAM)
 
     def _after(self, delay_s: float, action: Callable[[], None]) -> None:
         self._timers.append(asyncio.get_running_loop().call_later(delay_s, action))
@@ -303,7 +266,7 @@ class SimulatedReplica:
         held = [core.held for core in self.cores]
         self.most_held = max(self.most_held, sum(held))
         self.most_held_by_rank = list(map(max, self.most_held_by_rank, held))
-        self._apply_to_response(generation)
+        fault_effects.apply_to_response(generation, self.faults)
         if POISON.encode() in request.raw:
             self.inject(Fault.ENGINE_DEATH)
 
