@@ -1,4 +1,4 @@
-"""Starts Tidegate or another gateway in front of some replicas, on its defaults and on loopback."""
+"""Starts Tidegate or another gateway in front of some replicas, on loopback."""
 
 import asyncio
 import contextlib
@@ -87,8 +87,12 @@ async def running_gateway(
     config: Mapping[str, object] | None = None,
     key: str | None = None,
     wait: bool = True,
+    flags: Sequence[str] = (),
 ) -> AsyncIterator[StartedGateway]:
-    """With `wait`, yields once an answer has come through. Tidegate can take a `config` for upstreams."""
+    """With `wait`, yields once an answer has come through. Tidegate can take a `config` for upstreams.
+
+    Without a `config` or `flags`, the gateway runs on its defaults.
+    """
     if not installed(name, peers_dir):
         raise StartError(f"{name} is not installed: run .ci/install-peers {peers_dir} {name}")
     port, second_port = pick_port(), pick_port()
@@ -101,7 +105,7 @@ async def running_gateway(
         command = _command(name, peers_dir / name / "bin", directory, port, second_port, upstreams, model)
         with (directory / "log").open("wb") as log:
             process = subprocess.Popen(
-                command,
+                [*command, *flags],
                 env=os.environ | _OFFLINE | {"LITELLM_MASTER_KEY": key or ""},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

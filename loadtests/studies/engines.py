@@ -10,6 +10,7 @@ from model_units.batching import Batcher, Job
 from model_units.profile import Profile
 from model_units.traces.trace import BLOCK_TOKENS
 
+KV_TOKENS_IF_UNKNOWN = 1_000_000
 _TICK_S = 0.25
 
 
@@ -47,7 +48,8 @@ class SimulatedFleet:
     def __init__(self, profile: Profile, count: int, slots: int) -> None:
         self.profile, self.slots = profile, slots
         self.batchers = [
-            Batcher(profile.timing, slots, profile.kv_tokens or 1_000_000, BLOCK_TOKENS) for _ in range(count)
+            Batcher(profile.timing, slots, profile.kv_tokens or KV_TOKENS_IF_UNKNOWN, BLOCK_TOKENS)
+            for _ in range(count)
         ]
         self.now = 0.0
         self.running: list[tuple[float, int]] = []  # sequences in the whole fleet, at each tick

@@ -2,7 +2,7 @@
 
 import click
 
-from tidegate.commands.loadtest import bench, drill, run, soak, study, takeover
+from tidegate.commands.loadtest import bench, drill, routers, run, soak, study, takeover
 
 
 class _RunByDefault(click.Group):
@@ -25,5 +25,13 @@ def command() -> None:
     """
 
 
-for _subcommand in run.run, drill.drill, bench.bench, soak.soak, study.study, takeover.takeover:
+for _subcommand in (
+    run.run,
+    drill.drill,
+    bench.bench,
+    routers.routers,
+    soak.soak,
+    study.study,
+    takeover.takeover,
+):
     command.add_command(_subcommand)

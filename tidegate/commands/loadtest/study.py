@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from loadtests.studies import cases
-from model_units.profile import Profile, ProfileError, load_profile, shipped_profiles
+from model_units.profile import ProfileError, load_profile, shipped_profiles
 from model_units.traces import RequestTrace, TraceError
 from tidegate.commands.loadtest.terminal import print_table
 from tidegate.json_output import echo_json, json_option
@@ -54,7 +54,7 @@ def study(name: str, trace: Path | None, names: Sequence[str], seeds: int, as_js
         raise click.UsageError("`routing` needs a --trace, and the other studies take none")
     try:
         profiles = [load_profile(each) for each in names or shipped_profiles()]
-        cases_of = _FLOODS[name] if trace is None else _routing(trace)
+        cases_of = _FLOODS[name] if trace is None else functools.partial(cases.policies, read_requests(trace))
     except (ProfileError, TraceError) as error:
         raise click.ClickException(str(error)) from None
     rows: list[cases.Row] = []
@@ -73,16 +73,18 @@ def study(name: str, trace: Path | None, names: Sequence[str], seeds: int, as_js
     print_table(["Profile", "Case", *(_HEADINGS[key] for key in keys)], cells, words=2)
 
 
-def _routing(path: Path) -> Callable[[Profile], Iterator[cases.Case]]:
+def read_requests(path: Path) -> RequestTrace:
     trace = read_pooled(path)
     if not isinstance(trace, RequestTrace):
         raise TraceError(f"{path} holds rates, and routing needs a trace with a row for each request")
-    return functools.partial(cases.policies, trace)
+    return trace
+
+
+def seconds(time_s: float) -> str:
+    return "never" if time_s == math.inf else f"{time_s:.2f} s"
 
 
 def _cell(key: str, row: cases.Row) -> str:
     if key not in row:
         return ""
-    if row[key] == math.inf:
-        return "never"
-    return f"{row[key]:.2f} s" if key.endswith("_s") else f"{row[key]:.1%}"
+    return seconds(float(row[key])) if key.endswith("_s") else f"{row[key]:.1%}"

@@ -1,0 +1,1 @@
+"""One trace through Tidegate and through other routers, over sockets."""
