@@ -1,0 +1,142 @@
+"""How many prefill and decode replicas a model's busiest minutes need, against replicas that do both."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, cast
+
+import numpy as np
+
+from autoscaler.policy.queueing import late_by_chance
+from model_units.profile import Profile
+from model_units.traces import RequestTrace, Trace
+from model_units.traces.trace import Floats
+
+BUSIEST_S = 300.0
+_LEAST_PREFILL_REPLICAS = 0.5  # of work. With less, one prefill replica is idle most of the time
+_MOST_REPLICAS = 1e7
+
+Benefit = Literal["none", "fewer_stalls", "fewer_replicas"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RequestMix:
+    """Each pair of lengths arrives at its own rate."""
+
+    input_tokens: Floats
+    output_tokens: Floats
+    per_s: Floats
+
+
+@dataclass(frozen=True, slots=True)
+class SplitTargets:
+    wait_s: float  # before a prompt is read
+    on_time: float  # the share of prompts that should wait no longer
+    inter_token_s: float  # the mean
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillSplit:
+    min_tokens: int
+    long_share: float  # of the requests: those of `min_tokens` or more
+    stall_s: float  # for which one of those holds up the answers on a mixed replica, on average
+    ratio: float  # of prefill to decode replicas, before they are rounded up
+    prefill_replicas: int
+    decode_replicas: int
+    mixed_replicas: int
+    benefit: Benefit
+
+
+def busiest_mix(trace: Trace, profile: Profile, factor: float = 1.0) -> RequestMix | None:
+    """The traffic of its busiest minutes or row of rates, times `factor`. None where it has no lengths."""
+    if trace.input_tokens is None or trace.output_tokens is None:
+        return None
+    inputs, outputs = trace.input_tokens.astype(float), trace.output_tokens.astype(float)
+    units = cast(Floats, profile.cost_model(profile.batch).units(cast(float, inputs), cast(float, outputs)))
+    if isinstance(trace, RequestTrace):
+        ends = np.searchsorted(trace.time_s, trace.time_s + BUSIEST_S, "right")
+        done = np.append(0.0, np.cumsum(units))
+        first = int((done[ends] - done[:-1]).argmax())
+        rows = slice(first, ends[first])
+        per_s = np.full(len(units), 1 / min(BUSIEST_S, max(1.0, trace.duration_s)))
+    else:
+        first = int((units * trace.requests_per_s).argmax())
+        rows, per_s = slice(first, first + 1), trace.requests_per_s
+    return RequestMix(inputs[rows], outputs[rows], factor * per_s[rows])
+
+
+def prefill_split(
+    mix: RequestMix, profile: Profile, slots: int, min_tokens: int, targets: SplitTargets
+) -> PrefillSplit | None:
+    """None where no number of replicas meets the inter-token target."""
+    is_long = mix.input_tokens >= min_tokens
+    every_s = cast(Floats, profile.timing.prefill_s(cast(float, mix.input_tokens)))
+    long_s, short_s = every_s * is_long, every_s * ~is_long
+
+    def replicas_that_decode(prefill_s: Floats) -> float:
+        for_prompts = _for_prompts(mix, prefill_s, targets)
+        return max(for_prompts, _for_answers(mix, prefill_s, profile, slots, targets.inter_token_s))
+
+    mixed, decode = replicas_that_decode(every_s), replicas_that_decode(short_s)
+    if mixed == math.inf:
+        return None
+    prefill, long_per_s = _for_prompts(mix, long_s, targets), float(mix.per_s @ is_long)
+    long_work = float(mix.per_s @ long_s)
+    stall_s = long_work / long_per_s if long_per_s else 0.0
+    benefit: Benefit = "none"
+    if math.ceil(prefill) + math.ceil(decode) < math.ceil(mixed):
+        benefit = "fewer_replicas"
+    elif long_work >= _LEAST_PREFILL_REPLICAS and stall_s > targets.inter_token_s:
+        benefit = "fewer_stalls"
+    return PrefillSplit(
+        min_tokens,
+        long_per_s / float(mix.per_s.sum()),
+        stall_s,
+        prefill / decode,
+        math.ceil(prefill),
+        math.ceil(decode),
+        math.ceil(mixed),
+        benefit,
+    )
+
+
+def _for_prompts(mix: RequestMix, prefill_s: Floats, targets: SplitTargets) -> float:
+    """The replicas on which prompts seldom wait too long for one another, as the autoscaler reckons it."""
+    if not (work := float(mix.per_s @ prefill_s)):
+        return 0.0
+    clump_s = float(mix.per_s @ prefill_s**2) / work
+    return _fewest(lambda count: late_by_chance(count, work, targets.wait_s, clump_s) <= 1 - targets.on_time)
+
+
+def _for_answers(mix: RequestMix, prefill_s: Floats, profile: Profile, slots: int, target_s: float) -> float:
+    """The replicas that hold every answer in their slots and KV caches, and that step often enough.
+
+    Work that grows with the traffic takes some share of a replica's time. Each step's fixed time must
+    fit into the rest, so a step takes `step_base_s` divided by that rest.
+    """
+    timing, outputs = profile.timing, mix.output_tokens.clip(1)
+    tokens_per_s = float(mix.per_s @ outputs)
+    context_per_s = float(mix.per_s @ (outputs * (mix.input_tokens + outputs / 2)))
+    work = float(mix.per_s @ prefill_s) + timing.step_s(tokens_per_s, context_per_s) - timing.step_base_s
+
+    def are_enough(count: float) -> bool:
+        if count <= work:
+            return False
+        step_s = timing.step_base_s / (1 - work / count)
+        return (
+            step_s <= target_s
+            and tokens_per_s * step_s <= count * slots
+            and context_per_s * step_s <= count * (profile.kv_tokens or math.inf)
+        )
+
+    return _fewest(are_enough)
+
+
+def _fewest(are_enough: Callable[[float], bool]) -> float:
+    low, high = 0.0, _MOST_REPLICAS
+    if not are_enough(high):
+        return math.inf
+    while high - low > 1e-4:
+        middle = (low + high) / 2
+        low, high = (low, middle) if are_enough(middle) else (middle, high)
+    return high
