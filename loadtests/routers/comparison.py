@@ -34,10 +34,12 @@ class RouterSetup:
 
 SETUPS = {
     "tidegate": RouterSetup(OURS),
+    "tidegate-kv-events": RouterSetup(OURS, kv_events=True),
     "sglang-router": RouterSetup("sglang-router", _CACHE_AWARE),
     "sglang-router-tuned": RouterSetup("sglang-router", _TUNED),
     "vllm-router": RouterSetup("vllm-router", _CACHE_AWARE),
     "vllm-router-tuned": RouterSetup("vllm-router", _TUNED),
+    "vllm-router-kv-events": RouterSetup("vllm-router", ("--policy", "kv_aware"), kv_events=True),
 }
 
 
@@ -70,7 +72,7 @@ class RouterVerdict:
 async def measure(name: str, chats: Sequence[TimedChat], profile: Profile, peers_dir: Path) -> RouterResult:
     """Raises `StartError`."""
     async with (
-        _fleet(SETUPS[name], scaled_profile(profile), peers_dir) as gateway,
+        running_router(SETUPS[name], scaled_profile(profile), peers_dir) as gateway,
         LoadClient(gateway.url) as client,
         asyncio.TaskGroup() as tasks,
     ):
@@ -119,20 +121,34 @@ def verdicts(results: Sequence[RouterResult]) -> list[RouterVerdict]:
 
 
 @contextlib.asynccontextmanager
-async def _fleet(setup: RouterSetup, profile: Profile, peers_dir: Path) -> AsyncIterator[StartedGateway]:
+async def running_router(
+    setup: RouterSetup, profile: Profile, peers_dir: Path
+) -> AsyncIterator[StartedGateway]:
+    """With its replicas, which run in this process."""
     async with contextlib.AsyncExitStack() as stack:
-        urls = []
+        urls, flags = [], [*setup.flags]
         for _ in range(REPLICAS):
-            replica = SimulatedReplica(timing=profile.timing, max_num_seqs=SLOTS, kv_tokens=profile.kv_tokens)
+            replica = SimulatedReplica(
+                timing=profile.timing,
+                max_num_seqs=SLOTS,
+                kv_tokens=profile.kv_tokens,
+                kv_events=setup.kv_events,
+            )
             await stack.enter_async_context(replica)
-            replica.cores[0].batcher.step_tokens //= TOKEN_SCALE
+            core, model = replica.cores[0], replica.options.model
+            core.batcher.step_tokens //= TOKEN_SCALE
             urls.append(replica.url)
-        model = replica.options.model
+            if core.publisher:  # vllm-router's own discovery needs /get_server_info, which they lack
+                flags += [
+                    f"--kv-event-model={model}",
+                    f"--kv-event-source={replica.url}={core.publisher.config['endpoint']}",
+                    f"--kv-event-replay-source={replica.url}={core.publisher.config['replay_endpoint']}",
+                ]
         if setup.gateway == OURS:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "profile.json"
             path.write_text(profile.to_json())
             settings = {"replicas": {"urls": urls}, "profile": str(path), "max_num_seqs": SLOTS}
             gateway = running_gateway(OURS, (), model, config={"models": {model: settings}})
         else:
-            gateway = running_gateway(setup.gateway, urls, model, peers_dir, flags=setup.flags)
+            gateway = running_gateway(setup.gateway, urls, model, peers_dir, flags=flags)
         yield await stack.enter_async_context(gateway)

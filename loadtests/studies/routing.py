@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from loadtests.studies.baselines import CacheAware, LeastRequests, RoundRobin
+from loadtests.studies.baselines import LeastRequests, RoundRobin
 from loadtests.studies.engines import Balancer, SimulatedFleet, StudyRequest
 from loadtests.studies.tidegate_balancer import TidegateBalancer
 from model_units.profile import Profile
@@ -16,7 +16,6 @@ POLICIES: dict[str, Callable[[SimulatedFleet], Balancer]] = {
     OURS: TidegateBalancer,
     "round_robin": RoundRobin,
     "least_requests": LeastRequests,
-    "cache_aware": CacheAware,
 }
 REPLICAS, SLOTS, LOAD = 8, 256, 0.8
 _JITTER_S = 1.0

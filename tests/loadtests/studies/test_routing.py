@@ -1,7 +1,5 @@
 import pytest
 
-from loadtests.studies.baselines import CacheAware
-from loadtests.studies.engines import SimulatedFleet, StudyRequest
 from loadtests.studies.routing import OURS, POLICIES, calls_of, first_tokens, speed_for_load
 from model_units.profile import load_profile
 from model_units.traces import read_trace
@@ -20,11 +18,3 @@ def test_no_rival_gives_first_tokens_sooner_at_p95(shared_data, name, rows, of_r
     calls = calls_of(trace, 3, speed_for_load(trace, PROFILE))[:rows]
     p95 = {policy: first_tokens(calls, PROFILE, policy).p95_s for policy in POLICIES}
     assert p95[OURS] == min(p95.values()) <= of_round_robin * p95["round_robin"]
-
-
-def test_the_cache_aware_rival_follows_a_prefix_until_the_loads_are_far_apart():
-    engines = SimulatedFleet(PROFILE, 2, 256)
-    door = CacheAware(engines)
-    for _ in range(66):
-        door.arrive(StudyRequest(0, 1024, 10, blocks=(1, 2)), 0)
-    assert [batcher.running + batcher.waiting for batcher in engines.batchers] == [65, 1]

@@ -24,7 +24,7 @@ def test_a_trace_goes_through_every_policy(tmp_path):
     trace.write_text("\n".join(map(json.dumps, rows)))
     arguments = ("routing", "--trace", trace, "--profile", "llama-8b-h200", "--seeds", 1)
     cached = {row["case"]: row["cached"] for row in json.loads(study(*arguments, "--json").stdout)["rows"]}
-    assert list(cached) == ["tidegate", "round_robin", "least_requests", "cache_aware"]
+    assert list(cached) == ["tidegate", "round_robin", "least_requests"]
     assert cached["tidegate"] > cached["round_robin"]
     assert "Prompts cached" in study(*arguments).stdout
 

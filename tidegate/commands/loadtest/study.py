@@ -42,7 +42,7 @@ _HEADINGS = {
 def study(name: str, trace: Path | None, names: Sequence[str], seeds: int, as_json: bool) -> None:
     """Run the gateway's admission and routing code over simulated engines, on a virtual clock.
 
-    `routing` plays a trace through Tidegate and three other policies. `batch`, `tenants` and
+    `routing` plays a trace through Tidegate and two other policies. `batch`, `tenants` and
     `shedding` flood the fleet with batch work, from one tenant, and under a latency target.
 
     \b
