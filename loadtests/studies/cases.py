@@ -1,11 +1,12 @@
 """The cases of each study. A case gives its figures for one seed, and a row holds the worst of each."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from loadtests.studies import routing
+from loadtests.studies import adapters, routing
 from loadtests.studies.overload import CHAT, SUMMARIES, OverloadStudy
 from model_units.profile import Profile
 from model_units.traces import RequestTrace
@@ -48,6 +49,11 @@ def shedding(profile: Profile) -> Iterator[Case]:
     yield "summaries, a quarter streamed, costs halved", partial(run, 256, some)
 
 
+def many_adapters(profile: Profile) -> Iterator[Case]:
+    for max_loras, load in itertools.product((4, 8, 16), (0.2, 0.4, 0.6)):
+        yield f"max_loras {max_loras}, {load:.0%} load", partial(adapters.compare, profile, max_loras, load)
+
+
 def policies(trace: RequestTrace, profile: Profile) -> Iterator[Case]:
     speed = routing.speed_for_load(trace, profile)
 
@@ -58,10 +64,10 @@ def policies(trace: RequestTrace, profile: Profile) -> Iterator[Case]:
 
 
 def worst(results: Sequence[Any]) -> Row:
-    """A figure in seconds is worse when it is larger. The others are shares, and worse when smaller."""
+    """Times and their ratios are worse when larger. The other figures are shares, and worse when smaller."""
     figures = [asdict(result) for result in results]
     return {
-        name: (max if name.endswith("_s") else min)(each[name] for each in figures)
+        name: (max if name.endswith(("_s", "_ratio")) else min)(each[name] for each in figures)
         for name, value in figures[0].items()
         if value is not None
     }

@@ -26,6 +26,7 @@ class StudyRequest:
     tenant: str = ""
     rank: int = STANDARD
     streaming: bool = True
+    adapter: str | None = None
 
     admitted_at: float = math.inf  # by an engine
     first_token_at: float = math.inf
@@ -45,11 +46,11 @@ class Balancer(Protocol):
 
 
 class SimulatedFleet:
-    def __init__(self, profile: Profile, count: int, slots: int) -> None:
-        self.profile, self.slots = profile, slots
+    def __init__(self, profile: Profile, count: int, slots: int, max_loras: int = 1) -> None:
+        self.profile, self.slots, self.max_loras = profile, slots, max_loras
+        kv_tokens = profile.kv_tokens or KV_TOKENS_IF_UNKNOWN
         self.batchers = [
-            Batcher(profile.timing, slots, profile.kv_tokens or KV_TOKENS_IF_UNKNOWN, BLOCK_TOKENS)
-            for _ in range(count)
+            Batcher(profile.timing, slots, kv_tokens, BLOCK_TOKENS, max_loras=max_loras) for _ in range(count)
         ]
         self.now = 0.0
         self.running: list[tuple[float, int]] = []  # sequences in the whole fleet, at each tick
@@ -59,7 +60,14 @@ class SimulatedFleet:
 
     def send(self, index: int, call: StudyRequest, generated: int = 0) -> Job:
         blocks = call.blocks[: call.input_tokens // BLOCK_TOKENS]
-        job = Job(call.input_tokens + generated, call.output_tokens - generated, call.rank, blocks, call)
+        job = Job(
+            call.input_tokens + generated,
+            call.output_tokens - generated,
+            call.rank,
+            blocks,
+            call,
+            call.adapter,
+        )
         self.batchers[index].submit(job, self.now)
         self._unanswered[index].append(job)
         self._due[index] = self.now

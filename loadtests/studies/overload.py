@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from gateway.routing.reservation import BATCH, INTERACTIVE, STANDARD
-from gateway.settings import QueueSettings
+from gateway.settings import ServingSettings
 from loadtests.studies.baselines import LeastRequests
 from loadtests.studies.engines import SimulatedFleet, StudyRequest
 from loadtests.studies.routing import quantile
@@ -18,7 +18,7 @@ from model_units.profile import Profile
 
 REPLICAS = 2
 TARGET_S = 2.0
-_SETTLING = 0.25  # of a run, which is not counted: the fleet starts empty
+SETTLING = 0.25  # of a run, which is not counted: the fleet starts empty
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +75,7 @@ class OverloadStudy:
     """A run lasts as long as the fleet needs for this many."""
 
     def capacity(self, traffic: PoissonTraffic) -> float:
-        return REPLICAS * _requests_per_s(self.profile, self.slots - 1, traffic)  # one slot is the probe's
+        return REPLICAS * requests_per_s(self.profile, self.slots - 1, traffic)  # one slot is the probe's
 
     def batch_flood(self) -> BatchFloodResult:
         """Batch work at 10 times the fleet's capacity, and interactive requests at a fifth of it."""
@@ -83,7 +83,7 @@ class OverloadStudy:
         loads = {replace(CHAT, rank=BATCH): 10 * capacity, replace(CHAT, rank=INTERACTIVE): capacity / 5}
         calls, engines = self._run(loads, length_s := self.requests / capacity)
         urgent = [call for call in _arrived(calls, length_s) if call.rank == INTERACTIVE]
-        running = fmean(count for at, count in engines.running if at > _SETTLING * length_s)
+        running = fmean(count for at, count in engines.running if at > SETTLING * length_s)
         return BatchFloodResult(
             quantile((call.admitted_at - call.at for call in urgent), 0.99),
             quantile((call.first_token_at - call.at for call in urgent), 0.99),
@@ -99,7 +99,7 @@ class OverloadStudy:
         begun, cost = _begun(calls, length_s), self.profile.cost_model(self.slots - 1)
         units = [cost.units(call.input_tokens, call.output_tokens) for call in begun]
         own = [each for call, each in zip(begun, units, strict=True) if call.tenant == "modest"]
-        return TenantShareResult(sum(own) / sum(units), len(own) / (capacity * length_s * (1 - _SETTLING)))
+        return TenantShareResult(sum(own) / sum(units), len(own) / (capacity * length_s * (1 - SETTLING)))
 
     def shedding(
         self, traffic: PoissonTraffic, cost_error: float = 1.0, flood: bool = False, streamed: float = 1.0
@@ -115,7 +115,7 @@ class OverloadStudy:
         calls, _ = self._run(loads, length_s := self.requests / capacity, TARGET_S, cost_error)
         begun, arrived = _begun(calls, length_s), _arrived(calls, length_s)
         good = sum(call.input_tokens + call.output_tokens for call in begun if _on_time(call))
-        most = capacity * length_s * (1 - _SETTLING) * (traffic.input_tokens + traffic.output_tokens)
+        most = capacity * length_s * (1 - SETTLING) * (traffic.input_tokens + traffic.output_tokens)
         return SheddingResult(
             good / most,
             fmean(map(_on_time, begun)),
@@ -139,16 +139,15 @@ class OverloadStudy:
 
         sources = [traffic.calls(per_s, f"{self.seed} {traffic}") for traffic, per_s in loads.items()]
         engines = SimulatedFleet(self.profile, REPLICAS, self.slots)
-        balancer = TidegateBalancer(
-            engines, QueueSettings.model_validate({"target_ttft": target_s}), cost_error
-        )
+        settings = ServingSettings.model_validate({"queue": {"target_ttft": target_s}})
+        balancer = TidegateBalancer(engines, settings, cost_error)
         # It goes on a little, so that the last to be counted can be on time.
         engines.run(balancer, kept(heapq.merge(*sources, key=lambda call: call.at)), length_s + TARGET_S)
         return calls, engines
 
 
 @functools.cache
-def _requests_per_s(profile: Profile, slots: int, traffic: PoissonTraffic) -> float:
+def requests_per_s(profile: Profile, slots: int, traffic: PoissonTraffic) -> float:
     """Of one engine whose own queue is never empty."""
     engines, arrivals = SimulatedFleet(profile, 1, slots), traffic.calls(math.inf, "capacity")
     calls = [next(arrivals) for _ in range(2000 + 8 * slots)]
@@ -158,11 +157,11 @@ def _requests_per_s(profile: Profile, slots: int, traffic: PoissonTraffic) -> fl
 
 
 def _arrived(calls: Sequence[StudyRequest], length_s: float) -> list[StudyRequest]:
-    return [call for call in calls if _SETTLING * length_s < call.at <= length_s]
+    return [call for call in calls if SETTLING * length_s < call.at <= length_s]
 
 
 def _begun(calls: Sequence[StudyRequest], length_s: float) -> list[StudyRequest]:
-    return [call for call in calls if _SETTLING * length_s < call.first_token_at <= length_s]
+    return [call for call in calls if SETTLING * length_s < call.first_token_at <= length_s]
 
 
 def _on_time(call: StudyRequest) -> bool:

@@ -23,7 +23,7 @@ from gateway.model import Model
 from gateway.pricing import LoadSnapshot
 from gateway.proxy.accounting import RequestAccounting
 from gateway.routing.reservation import WARM_UP_S, ReplicaLoad, Reservation
-from gateway.settings import QueueSettings, ServingSettings
+from gateway.settings import ServingSettings
 from gateway.tenants import Tenant
 from loadtests.studies.engines import SimulatedFleet, StudyRequest
 from model_units.batching import Job
@@ -32,7 +32,7 @@ from model_units.timing import Timing
 from model_units.traces.trace import BLOCK_TOKENS
 
 _CHAT = ROUTES[b"/v1/chat/completions"]
-_BODY = b'{"model":"m","stream":%s,"messages":[{"role":"user","content":"%s"}]}'
+_BODY = b'{"model":"%s","stream":%s,"messages":[{"role":"user","content":"%s"}]}'
 
 
 @dataclass(slots=True)
@@ -48,15 +48,17 @@ class _AdmittedCall:
 
 class TidegateBalancer:
     def __init__(
-        self, engines: SimulatedFleet, queue: QueueSettings | None = None, cost_error: float = 1.0
+        self, engines: SimulatedFleet, settings: ServingSettings | None = None, cost_error: float = 1.0
     ) -> None:
         """With a `cost_error` of 2, the gateway's profile says that everything takes twice what it does."""
         self._engines, profile = engines, engines.profile
         believed = replace(profile, timing=Timing(*(cost_error * s for s in astuple(profile.timing))))
         pool = Pool("m", Endpoint("m"), Journal(), engines.slots)
-        self.model = Model(pool, ServingSettings(queue=queue or QueueSettings()), believed, StateStore())
+        pool.max_loras = engines.max_loras
+        self.model = Model(pool, settings or ServingSettings(), believed, StateStore())
         for index in range(len(engines.batchers)):
             replica = Replica(str(index), "", "1", -WARM_UP_S, traits=Traits(kv_tokens=profile.kv_tokens))
+            replica.adapters.paths.update(self.model.settings.adapters)
             pool.add(replica, "it is simulated")
             pool.move(replica, State.READY, "it is simulated", -WARM_UP_S)
         admission = self.model.admission
@@ -135,4 +137,8 @@ class TidegateBalancer:
         block_bytes = int(BLOCK_TOKENS * call.bytes_per_token)
         text = b"".join((b"%d" % block).ljust(block_bytes) for block in call.blocks)
         text = text or (b"call %d" % next(self._serials)).ljust(length)
-        return _BODY % (b"true" if call.streaming else b"false", text[:length])
+        return _BODY % (
+            (call.adapter or "m").encode(),
+            b"true" if call.streaming else b"false",
+            text[:length],
+        )

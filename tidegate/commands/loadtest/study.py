@@ -15,11 +15,21 @@ from tidegate.json_output import echo_json, json_option
 from tidegate.option_types import FILE
 from tidegate.planning.logs import read_pooled
 
-_FLOODS = {"batch": cases.batch, "tenants": cases.tenants, "shedding": cases.shedding}
+_GENERATED = {
+    "batch": cases.batch,
+    "tenants": cases.tenants,
+    "shedding": cases.shedding,
+    "adapters": cases.many_adapters,
+}
 _HEADINGS = {
     "p50_s": "First token p50",
-    "p95_s": "p95",
+    "p95_s": "First token p95",
     "p99_s": "p99",
+    "rare_worst_s": "Rare adapters, worst",
+    "baseline_p95_s": "Least requests: p95",
+    "baseline_p99_s": "p99",
+    "baseline_rare_worst_s": "Rare adapters, worst",
+    "p95_ratio": "Ratio at p95",
     "cached": "Prompts cached",
     "wait_p99_s": "Interactive wait p99",
     "first_token_p99_s": "First token p99",
@@ -34,7 +44,7 @@ _HEADINGS = {
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("name", type=click.Choice(["routing", *_FLOODS]))
+@click.argument("name", type=click.Choice(["routing", *_GENERATED]))
 @click.option("--trace", type=FILE, help="Of requests, for `routing`.")
 @click.option("--profile", "names", multiple=True, help="A name or a file.  [default: each shipped one]")
 @click.option("--seeds", type=click.IntRange(1, 1000), default=2, help="Each figure is the worst of these.")
@@ -54,7 +64,9 @@ def study(name: str, trace: Path | None, names: Sequence[str], seeds: int, as_js
         raise click.UsageError("`routing` needs a --trace, and the other studies take none")
     try:
         profiles = [load_profile(each) for each in names or shipped_profiles()]
-        cases_of = _FLOODS[name] if trace is None else functools.partial(cases.policies, read_requests(trace))
+        cases_of = (
+            _GENERATED[name] if trace is None else functools.partial(cases.policies, read_requests(trace))
+        )
     except (ProfileError, TraceError) as error:
         raise click.ClickException(str(error)) from None
     rows: list[cases.Row] = []
@@ -87,4 +99,6 @@ def seconds(time_s: float) -> str:
 def _cell(key: str, row: cases.Row) -> str:
     if key not in row:
         return ""
+    if key.endswith("_ratio"):
+        return f"{row[key]:.2f}"
     return seconds(float(row[key])) if key.endswith("_s") else f"{row[key]:.1%}"
