@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from loadtests.studies import adapters, routing
+from loadtests.studies import adapters, prefill, routing
 from loadtests.studies.overload import CHAT, SUMMARIES, OverloadStudy
+from model_units.batching import KV_TRANSFER_TOKENS_PER_S
 from model_units.profile import Profile
 from model_units.traces import RequestTrace
 
@@ -52,6 +53,24 @@ def shedding(profile: Profile) -> Iterator[Case]:
 def many_adapters(profile: Profile) -> Iterator[Case]:
     for max_loras, load in itertools.product((4, 8, 16), (0.2, 0.4, 0.6)):
         yield f"max_loras {max_loras}, {load:.0%} load", partial(adapters.compare, profile, max_loras, load)
+
+
+def prefill_splits(profile: Profile) -> Iterator[Case]:
+    """Mixed, and each split near the one that `plan` gives. The lighter load has half the inter-token target."""
+    target_s = profile.targets.inter_token_s
+    studies = {
+        f"{name}, {load:.0%} load": prefill.PrefillStudy(profile, workload, load, share * target_s)
+        for name, workload in prefill.WORKLOADS.items()
+        for load, share in ((0.5, 0.5), (0.8, 1))
+    }
+    name = "32,000 in, 400 out, 50% load"
+    studies[f"{name}, slow link"] = replace(studies[name], transfer_tokens_per_s=KV_TRANSFER_TOKENS_PER_S / 20)
+    for name, study in studies.items():
+        split = study.plan()
+        planned = prefill.prefill_replicas_of(split) if split else 0
+        yield f"{name}, mixed", partial(study.run, 0)
+        for count in range(max(1, planned - 2), min(routing.REPLICAS, planned + 3)):
+            yield f"{name}, {count} prefill{' (planned)' * (count == planned)}", partial(study.run, count)
 
 
 def policies(trace: RequestTrace, profile: Profile) -> Iterator[Case]:

@@ -1,12 +1,14 @@
 """A fleet of simulated engines, its clients' requests, and the virtual clock that runs both."""
 
+import heapq
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from gateway.routing.reservation import STANDARD
-from model_units.batching import Batcher, Job
+from model_units.batching import KV_TRANSFER_TOKENS_PER_S, Batcher, Job
 from model_units.profile import Profile
 from model_units.traces.trace import BLOCK_TOKENS
 
@@ -55,10 +57,15 @@ class SimulatedFleet:
         self.now = 0.0
         self.running: list[tuple[float, int]] = []  # sequences in the whole fleet, at each tick
         self.first_tokens = [(0, 0.0)] * count  # each engine's count, and the sum of their times
+        self.gaps: list[tuple[float, float, int]] = []  # between tokens: until when, how long, how many
+        self.transfer_tokens_per_s = KV_TRANSFER_TOKENS_PER_S  # for each transfer, however many there are
+        self._transfers: list[tuple[float, int, Callable[[], None]]] = []
+        self._serials = itertools.count()
+        self._last_steps = [(0, 0.0, 0)] * count  # each engine's count, when the last ended, and its batch
         self._due = [math.inf] * count
         self._unanswered: list[list[Job]] = [[] for _ in range(count)]
 
-    def send(self, index: int, call: StudyRequest, generated: int = 0) -> Job:
+    def send(self, index: int, call: StudyRequest, generated: int = 0, remote_tokens: int = 0) -> Job:
         blocks = call.blocks[: call.input_tokens // BLOCK_TOKENS]
         job = Job(
             call.input_tokens + generated,
@@ -68,6 +75,7 @@ class SimulatedFleet:
             call,
             call.adapter,
         )
+        job.remote_tokens = remote_tokens
         self.batchers[index].submit(job, self.now)
         self._unanswered[index].append(job)
         self._due[index] = self.now
@@ -82,14 +90,30 @@ class SimulatedFleet:
         self._due[index], job.owner = self.now, None
         return batcher.generated(job)
 
+    def transfer(self, index: int, job: Job, then: Callable[[], None]) -> None:
+        """The prompt of a job that has just ended stays in that engine's KV cache, until it has been read."""
+
+        def end() -> None:
+            self.batchers[index].unpin(job, self.now)
+            self._due[index] = self.now
+            then()
+
+        ends_at = self.now + job.prompt_tokens / self.transfer_tokens_per_s
+        heapq.heappush(self._transfers, (ends_at, next(self._serials), end))
+
     def run(self, balancer: Balancer, calls: Iterable[StudyRequest], until: float = math.inf) -> None:
         """Until that time, or until nothing is left to do."""
         arrivals, tick_at = iter(calls), 0.0
         call = next(arrivals, None)
-        while ((due := min(self._due)) < math.inf or call is not None) and self.now < until:
-            self.now = now = min(due, tick_at, math.inf if call is None else call.at)
+        while self.now < until:
+            due, transferred_at = min(self._due), self._transfers[0][0] if self._transfers else math.inf
+            if (next_at := min(due, transferred_at, math.inf if call is None else call.at)) == math.inf:
+                return
+            self.now = now = min(next_at, tick_at)
             if now == due:
                 self._advance(self._due.index(due), balancer)
+            elif now == transferred_at:
+                heapq.heappop(self._transfers)[2]()
             elif now == tick_at:
                 balancer.tick(now)
                 self.running.append((now, sum(batcher.running for batcher in self.batchers)))
@@ -102,6 +126,10 @@ class SimulatedFleet:
         batcher, now, unanswered = self.batchers[index], self.now, self._unanswered[index]
         finished = batcher.advance(now)
         self._due[index] = max(now, batcher.next_event_at())
+        steps, stepped_at, batch = self._last_steps[index]
+        if batch and (taken := batcher.steps - steps):
+            self.gaps.append((now, (batcher.last_token_at - stepped_at) / taken, batch * taken))
+        self._last_steps[index] = batcher.steps, batcher.last_token_at, len(batcher.decoding)
         for job in [job for job in unanswered if job.first_token_at is not None]:
             if (call := job.owner) is not None:
                 unanswered.remove(job)

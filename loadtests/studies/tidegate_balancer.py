@@ -20,6 +20,7 @@ from gateway.apis.request import parse
 from gateway.apis.routes import ROUTES
 from gateway.apis.usage import Usage
 from gateway.model import Model
+from gateway.prefill.placement import reserve_prefill
 from gateway.pricing import LoadSnapshot
 from gateway.proxy.accounting import RequestAccounting
 from gateway.routing.reservation import WARM_UP_S, ReplicaLoad, Reservation
@@ -28,6 +29,7 @@ from gateway.tenants import Tenant
 from loadtests.studies.engines import SimulatedFleet, StudyRequest
 from model_units.batching import Job
 from model_units.metrics_page import EngineCounts
+from model_units.profile import Profile
 from model_units.timing import Timing
 from model_units.traces.trace import BLOCK_TOKENS
 
@@ -46,21 +48,44 @@ class _AdmittedCall:
     paused: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class _RemotePrefill:
+    call: StudyRequest  # the client's
+    place: Reservation
+    job: Job
+
+
+def _model_of(engines: SimulatedFleet, indexes: range, settings: ServingSettings, believed: Profile) -> Model:
+    pool = Pool("m", Endpoint("m"), Journal(), engines.slots, engines.max_loras)
+    model = Model(pool, settings, believed, StateStore())
+    for index in indexes:
+        traits = Traits(kv_tokens=believed.kv_tokens, model_root="m")
+        replica = Replica(str(index), "", "1", -WARM_UP_S, traits=traits)
+        replica.adapters.paths.update(settings.adapters)
+        pool.add(replica, "it is simulated")
+        pool.move(replica, State.READY, "it is simulated", -WARM_UP_S)
+    return model
+
+
 class TidegateBalancer:
     def __init__(
-        self, engines: SimulatedFleet, settings: ServingSettings | None = None, cost_error: float = 1.0
+        self,
+        engines: SimulatedFleet,
+        settings: ServingSettings | None = None,
+        cost_error: float = 1.0,
+        prefill_replicas: int = 0,
     ) -> None:
-        """With a `cost_error` of 2, the gateway's profile says that everything takes twice what it does."""
-        self._engines, profile = engines, engines.profile
+        """With a `cost_error` of 2, the gateway's profile says that everything takes twice what it does.
+
+        The last of the engines are the `prefill_replicas`.
+        """
+        self._engines, profile, settings = engines, engines.profile, settings or ServingSettings()
         believed = replace(profile, timing=Timing(*(cost_error * s for s in astuple(profile.timing))))
-        pool = Pool("m", Endpoint("m"), Journal(), engines.slots)
-        pool.max_loras = engines.max_loras
-        self.model = Model(pool, settings or ServingSettings(), believed, StateStore())
-        for index in range(len(engines.batchers)):
-            replica = Replica(str(index), "", "1", -WARM_UP_S, traits=Traits(kv_tokens=profile.kv_tokens))
-            replica.adapters.paths.update(self.model.settings.adapters)
-            pool.add(replica, "it is simulated")
-            pool.move(replica, State.READY, "it is simulated", -WARM_UP_S)
+        indexes = range(len(engines.batchers))
+        self.model = _model_of(engines, indexes[: len(indexes) - prefill_replicas], settings, believed)
+        if prefill_replicas:
+            self.model.prefill = _model_of(engines, indexes[-prefill_replicas:], settings, believed)
+        self._prefills: dict[StudyRequest, _RemotePrefill] = {}  # by the call to the prefill replica
         admission = self.model.admission
         self._estimators = [FirstTokenEstimator(admission, load) for load in admission.router.all_loads()]
         self._read_at = 0.0
@@ -81,13 +106,16 @@ class TidegateBalancer:
         self._follow(now)
 
     def first_token(self, call: StudyRequest, now: float) -> None:
-        active = self._requests[call]
-        if call.streaming and active.load is not None:
+        active = self._requests.get(call)
+        if active is not None and call.streaming and active.load is not None:
             active.snapshot = LoadSnapshot.of(active.load, now)
             self.model.admission.first_token(active.reservation, now)
             self._follow(now)
 
     def finish(self, call: StudyRequest, now: float) -> None:
+        if call in self._prefills:
+            self._transfer(self._prefills.pop(call), now)
+            return
         active = self._requests.pop(call)
         reservation, usage = active.reservation, Usage(call.input_tokens, call.output_tokens)
         if active.snapshot is not None and not active.paused:
@@ -103,11 +131,13 @@ class TidegateBalancer:
         if now - self._read_at >= READ_EVERY_S:
             self._read_at, engines = now, self._engines
             for estimator, batcher, first in zip(
-                self._estimators, engines.batchers, engines.first_tokens, strict=True
+                self._estimators, engines.batchers, engines.first_tokens, strict=False
             ):
                 if estimator.is_needed(now):
                     estimator.read(EngineCounts(batcher.running, batcher.waiting, *first), now, now)
         self.model.admission.tick(now)
+        if self.model.prefill is not None:
+            self.model.prefill.admission.tick(now)
         self._follow(now)
 
     def _follow(self, now: float) -> None:
@@ -119,17 +149,38 @@ class TidegateBalancer:
                 call.refused_at = now
                 self.model.admission.settle(self._requests.pop(call).reservation, None, now)
             elif active.reservation.load is not active.load:
-                self._move(call, active)
+                self._move(call, active, now)
         self._notified.clear()
 
-    def _move(self, call: StudyRequest, active: _AdmittedCall) -> None:
+    def _move(self, call: StudyRequest, active: _AdmittedCall, now: float) -> None:
         if active.load is not None and active.job is not None:
             made = self._engines.abort(int(active.load.replica.id), active.job)
             active.generated = min(active.generated + made, call.output_tokens - 1) if call.streaming else 0
             active.paused = True
         active.load = active.reservation.load
-        if active.load is not None:
+        if active.load is None:
+            return
+        place = None if active.paused else reserve_prefill(self.model, active.reservation, now)
+        if place is None or place.load is None:
             active.job = self._engines.send(int(active.load.replica.id), call, active.generated)
+            return
+        prompt_only = replace(call, output_tokens=1)
+        job = self._engines.send(int(place.load.replica.id), prompt_only)
+        job.pins_blocks = True
+        self._prefills[prompt_only] = _RemotePrefill(call, place, job)
+
+    def _transfer(self, remote: _RemotePrefill, now: float) -> None:
+        """A prefill replica has read the prompt."""
+        call, place, active = remote.call, remote.place, self._requests[remote.call]
+        assert self.model.prefill is not None and place.load is not None and active.load is not None
+        admission, decode_index = self.model.prefill.admission, int(active.load.replica.id)
+        admission.first_token(place, now)
+
+        def decode() -> None:
+            admission.settle(place, place.used_units(admission.cost, call.input_tokens, 1), self._engines.now)
+            active.job = self._engines.send(decode_index, call, remote_tokens=call.input_tokens)
+
+        self._engines.transfer(int(place.load.replica.id), remote.job, decode)
 
     def _body(self, call: StudyRequest) -> bytes:
         """Equal blocks have equal text. A call without blocks shares nothing with any other."""

@@ -19,12 +19,14 @@ _GENERATED = {
     "batch": cases.batch,
     "tenants": cases.tenants,
     "shedding": cases.shedding,
-    "adapters": cases.many_adapters,
+    "adapters": cases.many_adapters, "prefill": cases.prefill_splits,
 }
 _HEADINGS = {
     "p50_s": "First token p50",
     "p95_s": "First token p95",
     "p99_s": "p99",
+    "gap_p50_s": "Between tokens p50",
+    "gap_p99_s": "p99",
     "rare_worst_s": "Rare adapters, worst",
     "baseline_p95_s": "Least requests: p95",
     "baseline_p99_s": "p99",
@@ -54,6 +56,7 @@ def study(name: str, trace: Path | None, names: Sequence[str], seeds: int, as_js
 
     `routing` plays a trace through Tidegate and two other policies. `batch`, `tenants` and
     `shedding` flood the fleet with batch work, from one tenant, and under a latency target.
+    `adapters` routes 200 LoRA adapters, and `prefill` compares separate prefill replicas with mixed ones.
 
     \b
     Examples:
@@ -99,6 +102,8 @@ def seconds(time_s: float) -> str:
 def _cell(key: str, row: cases.Row) -> str:
     if key not in row:
         return ""
+    if key.startswith("gap_"):
+        return f"{1000 * float(row[key]):.0f} ms"
     if key.endswith("_ratio"):
         return f"{row[key]:.2f}"
     return seconds(float(row[key])) if key.endswith("_s") else f"{row[key]:.1%}"

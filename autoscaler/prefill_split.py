@@ -16,7 +16,7 @@ BUSIEST_S = 300.0
 _LEAST_PREFILL_REPLICAS = 0.5  # of work. With less, one prefill replica is idle most of the time
 _MOST_REPLICAS = 1e7
 
-Benefit = Literal["none", "fewer_stalls", "fewer_replicas"]
+Benefit = Literal["none", "fewer_stalls", "fewer_gpus"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -47,8 +47,8 @@ class PrefillSplit:
     benefit: Benefit
 
 
-def busiest_mix(trace: Trace, profile: Profile, factor: float = 1.0) -> RequestMix | None:
-    """The traffic of its busiest minutes or row of rates, times `factor`. None where it has no lengths."""
+def busiest_mix(trace: Trace, profile: Profile) -> RequestMix | None:
+    """The traffic of its busiest minutes or row of rates. None where it has no lengths."""
     if trace.input_tokens is None or trace.output_tokens is None:
         return None
     inputs, outputs = trace.input_tokens.astype(float), trace.output_tokens.astype(float)
@@ -62,30 +62,30 @@ def busiest_mix(trace: Trace, profile: Profile, factor: float = 1.0) -> RequestM
     else:
         first = int((units * trace.requests_per_s).argmax())
         rows, per_s = slice(first, first + 1), trace.requests_per_s
-    return RequestMix(inputs[rows], outputs[rows], factor * per_s[rows])
+    return RequestMix(inputs[rows], outputs[rows], per_s[rows])
 
 
 def prefill_split(
-    mix: RequestMix, profile: Profile, slots: int, min_tokens: int, targets: SplitTargets
+    mix: RequestMix, profile: Profile, prefill_profile: Profile, slots: int, min_tokens: int, targets: SplitTargets
 ) -> PrefillSplit | None:
     """None where no number of replicas meets the inter-token target."""
     is_long = mix.input_tokens >= min_tokens
     every_s = cast(Floats, profile.timing.prefill_s(cast(float, mix.input_tokens)))
-    long_s, short_s = every_s * is_long, every_s * ~is_long
+    remote_s = cast(Floats, prefill_profile.timing.prefill_s(cast(float, mix.input_tokens))) * is_long
 
     def replicas_that_decode(prefill_s: Floats) -> float:
         for_prompts = _for_prompts(mix, prefill_s, targets)
         return max(for_prompts, _for_answers(mix, prefill_s, profile, slots, targets.inter_token_s))
 
-    mixed, decode = replicas_that_decode(every_s), replicas_that_decode(short_s)
+    mixed, decode = replicas_that_decode(every_s), replicas_that_decode(every_s * ~is_long)
     if mixed == math.inf:
         return None
-    prefill, long_per_s = _for_prompts(mix, long_s, targets), float(mix.per_s @ is_long)
-    long_work = float(mix.per_s @ long_s)
+    prefill, long_per_s = _for_prompts(mix, remote_s, targets), float(mix.per_s @ is_long)
+    long_work = float(mix.per_s @ (every_s * is_long))
     stall_s = long_work / long_per_s if long_per_s else 0.0
     benefit: Benefit = "none"
-    if math.ceil(prefill) + math.ceil(decode) < math.ceil(mixed):
-        benefit = "fewer_replicas"
+    if math.ceil(prefill) * prefill_profile.gpus < (math.ceil(mixed) - math.ceil(decode)) * profile.gpus:
+        benefit = "fewer_gpus"
     elif long_work >= _LEAST_PREFILL_REPLICAS and stall_s > targets.inter_token_s:
         benefit = "fewer_stalls"
     return PrefillSplit(
