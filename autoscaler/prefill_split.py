@@ -8,6 +8,7 @@ from typing import Literal, cast
 import numpy as np
 
 from autoscaler.policy.queueing import late_by_chance
+from model_units.batching import KV_TRANSFER_TOKENS_PER_S
 from model_units.profile import Profile
 from model_units.traces import RequestTrace, Trace
 from model_units.traces.trace import Floats
@@ -38,6 +39,7 @@ class SplitTargets:
 @dataclass(frozen=True, slots=True)
 class PrefillSplit:
     min_tokens: int
+    inter_token_s: float  # the target
     long_share: float  # of the requests: those of `min_tokens` or more
     stall_s: float  # for which one of those holds up the answers on a mixed replica, on average
     ratio: float  # of prefill to decode replicas, before they are rounded up
@@ -47,10 +49,9 @@ class PrefillSplit:
     benefit: Benefit
 
 
-def busiest_mix(trace: Trace, profile: Profile) -> RequestMix | None:
-    """The traffic of its busiest minutes or row of rates. None where it has no lengths."""
-    if trace.input_tokens is None or trace.output_tokens is None:
-        return None
+def busiest_mix(trace: Trace, profile: Profile) -> RequestMix:
+    """The traffic of its busiest minutes or row of rates. The trace must have lengths."""
+    assert trace.input_tokens is not None and trace.output_tokens is not None
     inputs, outputs = trace.input_tokens.astype(float), trace.output_tokens.astype(float)
     units = cast(Floats, profile.cost_model(profile.batch).units(cast(float, inputs), cast(float, outputs)))
     if isinstance(trace, RequestTrace):
@@ -66,18 +67,25 @@ def busiest_mix(trace: Trace, profile: Profile) -> RequestMix | None:
 
 
 def prefill_split(
-    mix: RequestMix, profile: Profile, prefill_profile: Profile, slots: int, min_tokens: int, targets: SplitTargets
+    mix: RequestMix,
+    profile: Profile,
+    prefill_profile: Profile,
+    slots: int,
+    min_tokens: int,
+    targets: SplitTargets,
 ) -> PrefillSplit | None:
     """None where no number of replicas meets the inter-token target."""
     is_long = mix.input_tokens >= min_tokens
     every_s = cast(Floats, profile.timing.prefill_s(cast(float, mix.input_tokens)))
     remote_s = cast(Floats, prefill_profile.timing.prefill_s(cast(float, mix.input_tokens))) * is_long
 
-    def replicas_that_decode(prefill_s: Floats) -> float:
-        for_prompts = _for_prompts(mix, prefill_s, targets)
-        return max(for_prompts, _for_answers(mix, prefill_s, profile, slots, targets.inter_token_s))
+    def replicas_that_decode(prefill_s: Floats, first_token_s: Floats) -> float:
+        for_answers = _for_answers(mix, prefill_s, first_token_s, profile, slots, targets)
+        return max(_for_prompts(mix, prefill_s, targets), for_answers)
 
-    mixed, decode = replicas_that_decode(every_s), replicas_that_decode(every_s * ~is_long)
+    short_s, transfer_s = every_s * ~is_long, mix.input_tokens * is_long / KV_TRANSFER_TOKENS_PER_S
+    mixed = replicas_that_decode(every_s, every_s)
+    decode = replicas_that_decode(short_s, short_s + remote_s + transfer_s)
     if mixed == math.inf:
         return None
     prefill, long_per_s = _for_prompts(mix, remote_s, targets), float(mix.per_s @ is_long)
@@ -90,6 +98,7 @@ def prefill_split(
         benefit = "fewer_stalls"
     return PrefillSplit(
         min_tokens,
+        targets.inter_token_s,
         long_per_s / float(mix.per_s.sum()),
         stall_s,
         prefill / decode,
@@ -108,25 +117,39 @@ def _for_prompts(mix: RequestMix, prefill_s: Floats, targets: SplitTargets) -> f
     return _fewest(lambda count: late_by_chance(count, work, targets.wait_s, clump_s) <= 1 - targets.on_time)
 
 
-def _for_answers(mix: RequestMix, prefill_s: Floats, profile: Profile, slots: int, target_s: float) -> float:
-    """The replicas that hold every answer in their slots and KV caches, and that step often enough.
+def _for_answers(
+    mix: RequestMix,
+    prefill_s: Floats,
+    first_token_s: Floats,
+    profile: Profile,
+    slots: int,
+    targets: SplitTargets,
+) -> float:
+    """The replicas that step often enough, and on which requests seldom wait too long for room.
 
-    Work that grows with the traffic takes some share of a replica's time. Each step's fixed time must
-    fit into the rest, so a step takes `step_base_s` divided by that rest.
+    Work that grows with the traffic takes some share of a replica's time. Each step's fixed time must fit
+    into the rest, so a step takes `step_base_s` divided by that rest. A request holds its room from its
+    arrival, also while a prefill replica reads its prompt.
     """
     timing, outputs = profile.timing, mix.output_tokens.clip(1)
-    tokens_per_s = float(mix.per_s @ outputs)
     context_per_s = float(mix.per_s @ (outputs * (mix.input_tokens + outputs / 2)))
-    work = float(mix.per_s @ prefill_s) + timing.step_s(tokens_per_s, context_per_s) - timing.step_base_s
+    work = (
+        float(mix.per_s @ prefill_s)
+        + timing.step_s(float(mix.per_s @ outputs), context_per_s)
+        - timing.step_base_s
+    )
+    room = ((mix.input_tokens + outputs) / (profile.kv_tokens or math.inf)).clip(1 / slots, 1)  # of a replica
 
     def are_enough(count: float) -> bool:
-        if count <= work:
+        if count <= work or (step_s := timing.step_base_s / (1 - work / count)) > targets.inter_token_s:
             return False
-        step_s = timing.step_base_s / (1 - work / count)
+        held_s = first_token_s + outputs * step_s
+        filled = mix.per_s * room * held_s
+        # The queue's servers are places for a request of the size and duration that fill most of the room.
+        size, clump_s = (float(np.average(each, weights=filled)) for each in (room, held_s))
+        places = count * max(1.0, 1 / size - 0.5)  # half a place is left over on each replica
         return (
-            step_s <= target_s
-            and tokens_per_s * step_s <= count * slots
-            and context_per_s * step_s <= count * (profile.kv_tokens or math.inf)
+            late_by_chance(places, float(filled.sum()) / size, targets.wait_s, clump_s) <= 1 - targets.on_time
         )
 
     return _fewest(are_enough)

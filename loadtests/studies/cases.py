@@ -56,7 +56,7 @@ def many_adapters(profile: Profile) -> Iterator[Case]:
 
 
 def prefill_splits(profile: Profile) -> Iterator[Case]:
-    """Mixed, and each split near the one that `plan` gives. The lighter load has half the inter-token target."""
+    """Mixed, and each split near `plan`'s. The lighter load has half the inter-token target."""
     target_s = profile.targets.inter_token_s
     studies = {
         f"{name}, {load:.0%} load": prefill.PrefillStudy(profile, workload, load, share * target_s)
@@ -64,7 +64,9 @@ def prefill_splits(profile: Profile) -> Iterator[Case]:
         for load, share in ((0.5, 0.5), (0.8, 1))
     }
     name = "32,000 in, 400 out, 50% load"
-    studies[f"{name}, slow link"] = replace(studies[name], transfer_tokens_per_s=KV_TRANSFER_TOKENS_PER_S / 20)
+    studies[f"{name}, slow link"] = replace(
+        studies[name], transfer_tokens_per_s=KV_TRANSFER_TOKENS_PER_S / 20
+    )
     for name, study in studies.items():
         split = study.plan()
         planned = prefill.prefill_replicas_of(split) if split else 0

@@ -36,6 +36,7 @@ class PrefillResult:
     p95_s: float
     gap_p50_s: float  # between two tokens of an answer
     gap_p99_s: float
+    gap_p999_s: float
     goodput: float  # of the requests: those that were on time, and whose mean gap met the target
 
 
@@ -73,6 +74,7 @@ class PrefillStudy:
             quantile(waits, 0.95),
             _weighted_quantile(gaps, 0.5),
             _weighted_quantile(gaps, 0.99),
+            _weighted_quantile(gaps, 0.999),
             fmean(map(self._is_good, counted)),
         )
 
@@ -84,8 +86,12 @@ class PrefillStudy:
         return list(itertools.islice(heapq.merge(*sources, key=lambda call: call.at), self.requests))
 
     def _is_good(self, call: StudyRequest) -> bool:
-        on_time = _ON_TIME.is_met(call.first_token_at - call.at, self.profile.timing.prefill_s(call.input_tokens))
-        return on_time and call.finished_at - call.first_token_at <= self.inter_token_s * (call.output_tokens - 1)
+        on_time = _ON_TIME.is_met(
+            call.first_token_at - call.at, self.profile.timing.prefill_s(call.input_tokens)
+        )
+        return on_time and call.finished_at - call.first_token_at <= self.inter_token_s * (
+            call.output_tokens - 1
+        )
 
 
 def prefill_replicas_of(split: PrefillSplit) -> int:

@@ -21,7 +21,14 @@ from tidegate.json_output import echo_json, json_option
 from tidegate.option_types import FILE
 from tidegate.output_files import check_outputs, write_output
 from tidegate.planning import options
-from tidegate.planning.capacity_plan import EVERY_MODEL, MOST_MODELS, CapacityPlan, PlanAssumptions, make_plan
+from tidegate.planning.capacity_plan import (
+    EVERY_MODEL,
+    MOST_MODELS,
+    CapacityPlan,
+    PlanAssumptions,
+    make_plan,
+    pools_of,
+)
 from tidegate.planning.current_fleet import check_have
 from tidegate.planning.logs import LogReader, LogSource, recorded_demands
 from tidegate.planning.workload import gather, on_calendar
@@ -143,7 +150,7 @@ def command(
             (reader := LogReader(**reading)).check(sources)
             logs = recorded_demands(admin) if admin else [(one.title, reader.read(one)) for one in sources]
             workload = on_calendar(gather(logs, config, renames), start and start.date(), zone)
-            _check_names(given, list(workload.traces))
+            _check_names(given, pools_of(workload, config))
             progress.update("Replaying, and then tuning" if tuned else "Replaying")
             plan = make_plan(workload, config, given)
     except (TraceError, ProfileError) as error:

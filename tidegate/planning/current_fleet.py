@@ -50,9 +50,10 @@ def current_fleet(
     if have and not have.keys() <= outcome.models.keys():
         return fleet(have, "as given by --have")
     gpus: Counter[str] = Counter()
+    pools = config.pools() if config else {}
     told, is_assumed = [], False
     for name, model in outcome.models.items():
-        settings = config.models[name] if config else None
+        settings = pools.get(name)
         urls = settings.replicas.urls if settings and settings.replicas else None
         replicas: float
         if name in have:
@@ -69,9 +70,7 @@ def current_fleet(
         gpus[gpu_type] += replicas * model.scenario.profile.gpus  # type: ignore[assignment]
         told.append(f"{round(replicas, 1):g} replicas of {name} {source}")
     totals = {name: budget.totals()[name] for name in budget.types or [UNTYPED]}
-    all_planned = config and all(
-        name in outcome.models for name, one in config.models.items() if one.replicas
-    )
+    all_planned = config and all(name in outcome.models for name, one in pools.items() if one.replicas)
     if is_assumed and not have and all_planned and max(totals.values()) < math.inf:
         return fleet(totals, "all that the config's gpus section has")
     return fleet(gpus, ", ".join(told), is_assumed)

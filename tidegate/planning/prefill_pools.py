@@ -35,7 +35,9 @@ def long_prompts(trace: Trace, min_tokens: int) -> Trace | None:
     is_long = trace.input_tokens >= min_tokens
     if isinstance(trace, RateTrace):
         per_s = trace.requests_per_s * is_long
-        return replace(trace, requests_per_s=per_s, output_tokens=np.ones(len(per_s))) if per_s.any() else None
+        return (
+            replace(trace, requests_per_s=per_s, output_tokens=np.ones(len(per_s))) if per_s.any() else None
+        )
     inputs = trace.input_tokens[is_long]
     long = RequestTrace(trace.time_s[is_long], inputs, np.ones_like(inputs), None, trace.start_epoch_s)
     return long if len(inputs) else None

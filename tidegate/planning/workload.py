@@ -69,7 +69,7 @@ def gather(
     for name, traces in parts.items():
         check_repeats(name, traces)
     return TrafficByModel(
-        {name: joined(parts[name]) for name in (config.models if config else list(parts)) if name in parts},
+        {name: joined(parts[name]) for name in (config.pools() if config else list(parts)) if name in parts},
         {name: sum(each) for name, each in replica_seconds.items() if len(each) == len(parts[name])},
         sources,
         notes,
@@ -102,6 +102,8 @@ def _owner(logged: str, title: str, config: Config | None, renames: Mapping[str,
         if renames[logged] not in candidates:
             raise TraceError(f"--rename names {renames[logged]!r}, and the config has {listed(candidates)}")
         return renames[logged]
+    if logged in config.pools().keys() - config.models.keys():  # a gateway's record of prefill replicas
+        return logged
     if logged == UNNAMED:
         if len(candidates) > 1:
             raise TraceError(f"{title} names no model: write MODEL={title}, for one of {listed(candidates)}")

@@ -7,6 +7,7 @@ from datetime import datetime
 
 import numpy as np
 
+from autoscaler.prefill_split import PrefillSplit
 from autoscaler.replay.outcome import ReplayHour
 from tidegate import reports
 from tidegate.planning.capacity_plan import CapacityPlan
@@ -34,6 +35,8 @@ def sections(plan: CapacityPlan) -> Iterator[PlanSection]:
         yield _types(plan)
     yield _models(plan)
     yield _worst_hours(plan)
+    if plan.splits:
+        yield _prefill(plan)
     for name, tuning in plan.tunings.items():
         alone = f"This replays {name} alone, with starts from cold: put it in the config, and plan again"
         if tuning.settings.on_time != tuning.target:
@@ -97,6 +100,7 @@ def as_json(plan: CapacityPlan) -> dict[str, object]:
         "worst_hours": [
             {"model": name, **hour_json(hour)} for name, hour in plan.missed_hours()[:_WORST_HOURS]
         ],
+        "prefill": {name: split and asdict(split) for name, split in plan.splits.items()},
         "notes": plan.notes,
     }
 
@@ -261,6 +265,41 @@ def _worst_hours(plan: CapacityPlan) -> PlanSection:
         sentences.append("Demand and Ready are means, and Peak is the highest demand, all in replicas.")
     header = ("Hour", "Model", "On time", "Late", "Refused", "Demand", "Peak", "Ready")
     return PlanSection("Worst hours", header, rows, sentences or ["Every hour meets its target."])
+
+
+def _prefill(plan: CapacityPlan) -> PlanSection:
+    rows = [
+        (
+            name,
+            f"{split.long_share:.0%}",
+            f"{split.ratio:.2f} to 1",
+            *map(str, (split.prefill_replicas, split.decode_replicas, split.mixed_replicas)),
+        )
+        for name, split in plan.splits.items()
+        if split and split.long_share
+    ]
+    sentences = [_benefit(name, split) for name, split in plan.splits.items()]
+    if rows:
+        sentences.append("Prefill, Decode and Mixed are the replicas that the busiest minutes need.")
+    header = ("Model", "Long prompts", "Prefill to decode", "Prefill", "Decode", "Mixed")
+    return PlanSection("Prefill apart from decode", header, rows, sentences)
+
+
+def _benefit(name: str, split: PrefillSplit | None) -> str:
+    if split is None:
+        return f"No fleet of {name} can meet its inter-token target, with or without separate prefill."
+    if split.benefit == "fewer_gpus":
+        return (
+            f"Separate prefill would help {name}: it needs fewer GPUs to keep "
+            f"{1000 * split.inter_token_s:g} ms between tokens."
+        )
+    stall = f"a long prompt holds up other answers for {split.stall_s:.2f} s on a mixed replica"
+    if split.benefit == "fewer_stalls":
+        return f"Separate prefill would save {name} no GPUs. It helps only if it matters that {stall}."
+    cause = (
+        "too little of its work is in prompts" if split.long_share else "its busiest minutes have no prompt"
+    )
+    return f"Separate prefill would not help {name}: {cause} of {split.min_tokens:,} tokens or more."
 
 
 def _baseline(plan: CapacityPlan) -> str:

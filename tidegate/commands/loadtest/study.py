@@ -19,7 +19,8 @@ _GENERATED = {
     "batch": cases.batch,
     "tenants": cases.tenants,
     "shedding": cases.shedding,
-    "adapters": cases.many_adapters, "prefill": cases.prefill_splits,
+    "adapters": cases.many_adapters,
+    "prefill": cases.prefill_splits,
 }
 _HEADINGS = {
     "p50_s": "First token p50",
@@ -27,6 +28,7 @@ _HEADINGS = {
     "p99_s": "p99",
     "gap_p50_s": "Between tokens p50",
     "gap_p99_s": "p99",
+    "gap_p999_s": "p99.9",
     "rare_worst_s": "Rare adapters, worst",
     "baseline_p95_s": "Least requests: p95",
     "baseline_p99_s": "p99",
