@@ -47,7 +47,8 @@ class PrefillStudy:
     load: float  # of what the replicas could serve if all were mixed
     inter_token_s: float
     transfer_tokens_per_s: float = KV_TRANSFER_TOKENS_PER_S
-    requests: int = 1200
+    requests: int = 1200  # at least
+    duration_s: float = 60.0  # at least
 
     def plan(self) -> PrefillSplit | None:
         """What `tidegate plan` makes of this traffic, on the default settings."""
@@ -83,7 +84,9 @@ class PrefillStudy:
         request_s = sum(share / requests_per_s(self.profile, SLOTS - 1, kind) for kind, share in shares)
         per_s = self.load * REPLICAS / request_s
         sources = [kind.calls(share * per_s, f"{seed} {kind}") for kind, share in shares]
-        return list(itertools.islice(heapq.merge(*sources, key=lambda call: call.at), self.requests))
+        arrivals = heapq.merge(*sources, key=lambda call: call.at)
+        first = list(itertools.islice(arrivals, self.requests))
+        return [*first, *itertools.takewhile(lambda call: call.at < self.duration_s, arrivals)]
 
     def _is_good(self, call: StudyRequest) -> bool:
         on_time = _ON_TIME.is_met(

@@ -101,7 +101,10 @@ def test_a_gateways_record_is_planned_without_its_idle_and_new_models_and_gives_
     assert plan["models"]["chat"]["first_token_s"] == {}
     for words in ("no traffic for added, code, planned", "'other'", "Another profile does not change it"):
         assert words in " ".join(plan["notes"])
-    del records["chat"], records["other"]
+    records["chat:prefill"] = record(20, 30)
+    configure_prefill()
+    assert planned(log="--admin=http://127.0.0.1:1")["models"]["chat:prefill"]["peak_replicas"] > 1
+    del records["chat"], records["chat:prefill"], records["other"]
     assert "no traffic to replay" in run("--admin=http://127.0.0.1:1", "--config=t.yaml").stderr
 
 
@@ -255,3 +258,53 @@ def test_exports_that_overlap_are_refused_and_two_gateways_logs_are_added():
 
 def test_taking_one_model_from_a_log_says_what_is_left_out():
     assert "leaves out its traffic to 'code'" in planned(log="chat=rates.csv")["notes"][0]
+
+
+def long_and_short_prompts():
+    """Two requests a second, for two minutes. Every other one has a long prompt."""
+    rows = [f"{MONDAY_8 + n / 2},chat,{30_000 if n % 2 else 500},100\n" for n in range(240)]
+    Path("requests.csv").write_text("time_s,model,input_tokens,output_tokens\n" + "".join(rows))
+    return "requests.csv"
+
+
+def configure_prefill(**changes):
+    replicas = {"command": ["vllm", "serve", "-tp", "4", "--port", "{port}"]}
+    configure(chat={"prefill": {"replicas": replicas, "scale": {"max": 30}} | changes})
+
+
+def test_it_gives_the_ratio_of_the_roles_and_says_when_they_would_not_help():
+    split = planned(log=long_and_short_prompts())["prefill"]["chat"]
+    assert split["long_share"] == pytest.approx(0.5) and split["ratio"] > 1
+    assert split["prefill_replicas"] > split["decode_replicas"] >= 1
+    assert f"{split['ratio']:.2f} to 1" in run("requests.csv", "--config=t.yaml").stdout
+    assert "Separate prefill would not help chat" in run("chat=rates.csv", "--config=t.yaml").stdout
+
+
+def test_prefill_replicas_are_replayed_on_the_long_prompts_and_counted():
+    mixed = planned(log=long_and_short_prompts())
+    configure_prefill()
+    plan = planned("--cold-start=chat=30s", "--have=chat=1", "--have=chat:prefill=3", log="requests.csv")
+    decode, prefill = plan["models"]["chat"], plan["models"]["chat:prefill"]
+    assert (decode["requests"], prefill["requests"], prefill["cold_start_s"]) == (240, 120, 30)
+    assert decode["gpu_hours"] < mixed["gpu_hours"] / 2 < prefill["gpu_hours"]
+    assert decode["first_token_s"] == {} and prefill["first_token_s"]["p50"] > 2
+    assert plan["current"]["gpus"] == 16 and plan["prefill"] == mixed["prefill"]
+
+
+@pytest.mark.parametrize(("log", "long_share"), [("requests.csv", 0.5), ("chat=rates.csv", 1)])
+def test_a_peak_scales_both_roles_alike(log, long_share):
+    long_and_short_prompts()
+    configure_prefill(min_tokens=1000)
+    own, scaled = (planned(*flags, log=log) for flags in ([], ["--peak-replicas=12"]))
+    requests = scaled["models"]["chat"]["requests"]
+    assert requests > 1.5 * own["models"]["chat"]["requests"]
+    assert scaled["models"]["chat:prefill"]["requests"] == pytest.approx(long_share * requests, rel=0.1)
+    assert scaled["prefill"]["chat"]["prefill_replicas"] > own["prefill"]["chat"]["prefill_replicas"]
+    assert "follows that of chat" in run(log, "--config=t.yaml", "--peak-replicas=chat:prefill=2").stderr
+
+
+def test_prefill_replicas_that_no_prompt_reaches_are_named():
+    configure_prefill(min_tokens=50_000)
+    plan = planned(log=long_and_short_prompts())
+    assert list(plan["models"]) == ["chat"] and plan["prefill"]["chat"]["benefit"] == "none"
+    assert any("no traffic for chat:prefill" in note for note in plan["notes"])
