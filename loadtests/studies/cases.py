@@ -56,7 +56,7 @@ def many_adapters(profile: Profile) -> Iterator[Case]:
 
 
 def prefill_splits(profile: Profile) -> Iterator[Case]:
-    """Mixed, and each split near `plan`'s. The lighter load has half the inter-token target."""
+    """Mixed, each split near `plan`'s ratio, and its counts. The lighter load has a tighter target."""
     target_s = profile.targets.inter_token_s
     studies = {
         f"{name}, {load:.0%} load": prefill.PrefillStudy(profile, workload, load, share * target_s)
@@ -73,6 +73,12 @@ def prefill_splits(profile: Profile) -> Iterator[Case]:
         yield f"{name}, mixed", partial(study.run, 0)
         for count in range(max(1, planned - 2), min(routing.REPLICAS, planned + 3)):
             yield f"{name}, {count} prefill{' (planned)' * (count == planned)}", partial(study.run, count)
+        if split and planned:
+            count, others = split.prefill_replicas, split.decode_replicas
+            yield (
+                f"{name}, plan's counts of {count} + {others}",
+                partial(study.run, count, replicas=count + others),
+            )
 
 
 def policies(trace: RequestTrace, profile: Profile) -> Iterator[Case]:

@@ -63,8 +63,8 @@ class PrefillStudy:
             mix, self.profile, self.profile, SLOTS - 1, KvTransferSettings().min_tokens, targets
         )
 
-    def run(self, prefill_replicas: int, seed: int) -> PrefillResult:
-        calls, engines = self._calls(seed), SimulatedFleet(self.profile, REPLICAS, SLOTS)
+    def run(self, prefill_replicas: int, seed: int, replicas: int = REPLICAS) -> PrefillResult:
+        calls, engines = self._calls(seed), SimulatedFleet(self.profile, replicas, SLOTS)
         engines.transfer_tokens_per_s = self.transfer_tokens_per_s
         engines.run(TidegateBalancer(engines, prefill_replicas=prefill_replicas), calls)
         counted = calls[int(SETTLING * len(calls)) :]
