@@ -61,7 +61,7 @@ def _model_of(engines: SimulatedFleet, indexes: range, settings: ServingSettings
     for index in indexes:
         traits = Traits(kv_tokens=believed.kv_tokens, model_root="m")
         replica = Replica(str(index), "", "1", -WARM_UP_S, traits=traits)
-        replica.adapters.paths.update(settings.adapters)
+        replica.adapters.paths = {name: path or name for name, path in settings.adapters.items()}
         pool.add(replica, "it is simulated")
         pool.move(replica, State.READY, "it is simulated", -WARM_UP_S)
     return model
