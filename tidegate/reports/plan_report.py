@@ -295,7 +295,7 @@ def _benefit(name: str, split: PrefillSplit | None) -> str:
         )
     stall = f"a long prompt holds up other answers for {split.stall_s:.2f} s on a mixed replica"
     if split.benefit == "fewer_stalls":
-        return f"Separate prefill would save {name} no GPUs. It helps only if it matters that {stall}."
+        return f"Separate prefill would not save GPUs for {name}. It helps only if it matters that {stall}."
     cause = (
         "too little of its work is in prompts" if split.long_share else "its busiest minutes have no prompt"
     )
