@@ -1,6 +1,5 @@
 """One gateway, over real vLLM replicas that it starts. A start takes minutes, so the tests run in order."""
 
-import contextlib
 import json
 import os
 import random
@@ -10,31 +9,24 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import anthropic
 import httpx
 import openai
-import psutil
 import pytest
 
-from model_units.metrics_page import samples_of
 from tests.fleet.waiting import wait_for
-from tests.tidegate.gateway_process import GatewayProcess, listener_of
+from tests.tidegate.gateway_process import listener_of
+from tests.vllm.real_fleet import MESSAGES, MODEL, child_named, running_fleet, signal_each, vllm_replicas
 from tests.vllm.rollout_cases import LLAMA_2_TEMPLATE, NO_SYSTEM_TEMPLATE, roll_out
 from tests.vllm.scripted import ENVIRONMENT, VENV
-from tidegate.config.quick import vllm_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOTS = 6
-FLAGS = ["--dtype", "float32", "--max-model-len", "4096", "--enforce-eager", "--max-num-seqs", str(SLOTS + 1)]
+FLAGS = ["--max-model-len", "4096", "--max-num-seqs", str(SLOTS + 1)]
 FLAGS += ["--shutdown-timeout", "0"]  # so that SIGTERM aborts running requests
 FLAGS += ["--trust-request-chat-template"]  # for the rollouts
 FLAGS += ["--enable-per-request-metrics"]
 SAMPLED = {"temperature": 0.9, "top_k": 4}
-SECRET = "The password is swordfish."
-STORY = "Write a short story about a lighthouse keeper."
-MESSAGES = [{"role": "system", "content": SECRET}, {"role": "user", "content": STORY}]
 SCHEMA = {
     "type": "object",
     "properties": {"story": {"type": "string", "minLength": 300}},
@@ -42,100 +34,12 @@ SCHEMA = {
 }
 
 
-class Fleet:
-    def __init__(self, gateway, config):
-        self.gateway, self.config = gateway, config
-        self.openai = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=gateway.url, api_key="none", max_retries=0, timeout=600)
-
-    def ready(self, count, timeout_s=600):
-        wait_for(lambda: len(self.gateway.replicas("ready")) == count, timeout_s)
-        return self.gateway.replicas("ready")
-
-    def set_minimum(self, count):
-        reloads = len(self.gateway.events("config"))
-        self.config["models"][MODEL]["scale"]["min"] = count
-        self.gateway.write_config(self.config)
-        wait_for(lambda: len(self.gateway.events("config")) > reloads)
-
-    def answers_moved(self):
-        return sum(event["evidence"]["answers"] for event in self.gateway.events("moved"))
-
-    def say(self, text, max_tokens):
-        messages = [{"role": "user", "content": text}]
-        return self.openai.chat.completions.create(model=MODEL, messages=messages, max_tokens=max_tokens)
-
-    def chat(self, pieces, **options):
-        stream = self.openai.chat.completions.create(
-            **{"model": MODEL, "messages": MESSAGES, "max_tokens": 60, "temperature": 0} | options,
-            stream=True,
-            stream_options={"include_usage": True},
-        )
-        return _read(stream, pieces, lambda choice: choice.delta.content)
-
-    def completion(self, pieces):
-        stream = self.openai.completions.create(
-            model=MODEL,
-            prompt=f"{SECRET} " + "🦩 " * 12 + "🦩",
-            max_tokens=60,
-            temperature=0,
-            stream=True,
-            stream_options={"include_usage": True},
-        )
-        return _read(stream, pieces, lambda choice: choice.text)
-
-    def message(self, pieces, **sampling):
-        options = {"system": SECRET, "messages": MESSAGES[1:], "extra_body": {"temperature": 0} | sampling}
-        with self.anthropic.messages.stream(model=MODEL, max_tokens=60, **options) as stream:
-            for text in stream.text_stream:
-                pieces.append((time.monotonic(), text))
-            final = stream.get_final_message()
-        return final.content[0].text, final.stop_reason, final.usage.output_tokens
-
-    def response(self, pieces, **sampling):
-        options = {"instructions": SECRET, "input": STORY, "max_output_tokens": 60, "temperature": 0}
-        for event in self.openai.responses.create(model=MODEL, stream=True, extra_body=sampling, **options):
-            if event.type == "response.output_text.delta":
-                pieces.append((time.monotonic(), event.delta))
-        assert event.response.output_text == "".join(text for _, text in pieces)
-        return event.response.output_text, event.response.status, event.response.usage.output_tokens
-
-
-def _read(stream, pieces, text_of):
-    chunks = []
-    for chunk in stream:
-        chunks.append(chunk)
-        pieces.extend((time.monotonic(), text_of(choice) or "") for choice in chunk.choices)
-    assert len({chunk.id for chunk in chunks}) == 1
-    finishes = [choice.finish_reason for chunk in chunks for choice in chunk.choices if choice.finish_reason]
-    usage = chunks[-1].usage
-    return "".join(text for _, text in pieces), finishes, usage.prompt_tokens, usage.completion_tokens
-
-
-def signal_each(processes, number):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
-
-
-def child_named(replica, name):
-    return next(child for child in listener_of(replica).children(True) if name in " ".join(child.cmdline()))
-
-
 @pytest.fixture(scope="module")
-def fleet(need, tmp_path_factory):
-    need((VENV / "bin/vllm").exists(), f"vLLM is not installed: run .ci/install-vllm {VENV}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATH", f"{VENV}/bin", prepend=os.pathsep)
-        model = vllm_model(MODEL, FLAGS)[MODEL]
-        model["replicas"]["env"] = ENVIRONMENT
-        patience = {"queue": {"timeout": "10m"}, "continuation": {"wait": "10m"}}  # this model runs on a CPU
-        config = {"models": {MODEL: model | patience | {"scale": {"min": 1, "max": 2}}}}
-        with GatewayProcess(tmp_path_factory.mktemp("vllm"), config=config) as gateway:
-            fleet = Fleet(gateway, config)
-            fleet.ready(1)
-            yield fleet
-            print(gateway.log)
+def fleet(vllm_installed, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("vllm")
+    with running_fleet(directory, vllm_replicas(FLAGS), scale={"min": 1, "max": 2}) as fleet:
+        fleet.ready(1)
+        yield fleet
 
 
 @pytest.fixture(scope="module")
@@ -246,8 +150,7 @@ def test_the_decode_time_of_a_whole_answer_is_vllms_own(fleet, choices, within_s
     http, [replica] = fleet.gateway.http, fleet.ready(1)
 
     def decode_s():
-        page = http.get(f"{replica['url']}/metrics").content
-        return sum(value for _, value in samples_of(page, b"vllm:request_decode_time_seconds_sum"))
+        return fleet.metric(replica, "vllm:request_decode_time_seconds_sum")
 
     before_s, prompt = decode_s(), f"{choices} " + "word " * 300
     body = {"model": MODEL, "prompt": prompt, "max_tokens": 25, "ignore_eos": True, "n": choices}
