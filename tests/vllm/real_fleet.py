@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import time
 
 import anthropic
@@ -11,7 +12,7 @@ import pytest
 
 from model_units.metrics_page import samples_of
 from tests.fleet.waiting import wait_for
-from tests.tidegate.gateway_process import GatewayProcess, listener_of
+from tests.tidegate.gateway_process import GatewayProcess
 from tests.vllm.scripted import ENVIRONMENT, VENV
 from tidegate.config.quick import vllm_model
 
@@ -19,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRET = "The password is swordfish."
 STORY = "Write a short story about a lighthouse keeper."
 MESSAGES = [{"role": "system", "content": SECRET}, {"role": "user", "content": STORY}]
-SMALL = ["--max-model-len", "1024", "--max-num-seqs", "5", "--kv-cache-memory-bytes", str(2**28)]
+SMALL = ["--max-model-len", "1024", "--max-num-seqs", "5", "--kv-cache-memory-bytes", str(2**29)]
 # A busy machine then moves no answer, and a replica that cannot start fails its test soon.
 NEVER_SUSPECT = {"suspect_after": "10m", "hang_after": "20m", "max_restarts": 1}
 
@@ -68,11 +69,18 @@ class Fleet:
         wait_for(lambda: len(self.gateway.events("config")) > reloads)
 
     def metric(self, replica, name, **labels):
-        page = self.gateway.http.get(f"{replica['url']}/metrics").content
-        wanted = {key.encode(): str(value).encode() for key, value in labels.items()}
-        values = [value for has, value in samples_of(page, name.encode()) if wanted.items() <= has.items()]
+        values = self._samples(replica["url"], name, labels)
         assert values, f"vLLM has no {name} with {labels}"
         return sum(values)
+
+    def counted(self, name, outcome):
+        """By the gateway."""
+        return sum(self._samples(self.gateway.admin, name, {"outcome": outcome}))
+
+    def _samples(self, url, name, labels):
+        page = self.gateway.http.get(f"{url}/metrics").raise_for_status().content
+        wanted = {key.encode(): str(value).encode() for key, value in labels.items()}
+        return [value for has, value in samples_of(page, name.encode()) if wanted.items() <= has.items()]
 
     def answers_moved(self):
         return sum(event["evidence"]["answers"] for event in self.gateway.events("moved"))
@@ -100,16 +108,16 @@ class Fleet:
         )
         return _read(stream, pieces, lambda choice: choice.text)
 
-    def message(self, pieces, **sampling):
+    def message(self, pieces, max_tokens=60, **sampling):
         options = {"system": SECRET, "messages": MESSAGES[1:], "extra_body": {"temperature": 0} | sampling}
-        with self.anthropic.messages.stream(model=MODEL, max_tokens=60, **options) as stream:
+        with self.anthropic.messages.stream(model=MODEL, max_tokens=max_tokens, **options) as stream:
             for text in stream.text_stream:
                 pieces.append((time.monotonic(), text))
             final = stream.get_final_message()
         return final.content[0].text, final.stop_reason, final.usage.output_tokens
 
-    def response(self, pieces, **sampling):
-        options = {"instructions": SECRET, "input": STORY, "max_output_tokens": 60, "temperature": 0}
+    def response(self, pieces, max_tokens=60, **sampling):
+        options = {"instructions": SECRET, "input": STORY, "max_output_tokens": max_tokens, "temperature": 0}
         for event in self.openai.responses.create(model=MODEL, stream=True, extra_body=sampling, **options):
             if event.type == "response.output_text.delta":
                 pieces.append((time.monotonic(), event.delta))
@@ -134,5 +142,26 @@ def signal_each(processes, number):
             process.send_signal(number)
 
 
+@contextlib.contextmanager
+def stopped(processes):
+    signal_each(processes, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        signal_each(processes, signal.SIGCONT)
+
+
+def processes_of(replica):
+    server = server_of(replica)
+    return [server, *server.children(True)]
+
+
+def server_of(replica):
+    """Its API server. Its engine may listen on the same port of another address."""
+    address = ("127.0.0.1", int(replica["url"].rpartition(":")[2]))
+    sockets = psutil.net_connections("tcp")
+    return psutil.Process(next(s.pid for s in sockets if s.status == "LISTEN" and s.laddr == address))
+
+
 def child_named(replica, name):
-    return next(child for child in listener_of(replica).children(True) if name in " ".join(child.cmdline()))
+    return next(child for child in server_of(replica).children(True) if name in " ".join(child.cmdline()))

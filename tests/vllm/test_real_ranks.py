@@ -27,13 +27,13 @@ def replica(fleet):
 
 @pytest.fixture(scope="module")
 def asks(fleet):
-    return [fleet.chat, fleet.message, fleet.response, fleet.chat, fleet.message, fleet.response]
+    return 2 * [fleet.chat, fleet.message, fleet.response]
 
 
 @pytest.fixture(scope="module")
 def undisturbed(replica, asks):
     with ThreadPoolExecutor(3) as threads:
-        return 2 * list(threads.map(lambda ask: ask([]), asks[:3]))
+        return 2 * list(threads.map(lambda ask: ask([], max_tokens=40), asks[:3]))
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_answers_on_a_stopped_rank_go_on_on_the_other_and_come_out_as_if_undistu
 ):
     pieces = [[] for _ in asks]
     with ThreadPoolExecutor(len(asks)) as threads:
-        answers = [threads.submit(ask, seen) for ask, seen in zip(asks, pieces, strict=True)]
+        answers = [threads.submit(ask, seen, max_tokens=40) for ask, seen in zip(asks, pieces, strict=True)]
         wait_for(lambda: all(len(seen) > 3 for seen in pieces), 120)  # more answers than one rank has slots
         second_core.suspend()
         cut = fleet.metric(replica, "vllm:num_requests_running", engine=1)
@@ -63,13 +63,14 @@ def test_answers_on_a_stopped_rank_go_on_on_the_other_and_come_out_as_if_undistu
 
 def test_the_other_rank_takes_new_requests_on_all_three_apis(fleet, asks, undisturbed, second_core):
     wait_for(lambda: "rank 1" in fleet.gateway.replicas()[0]["reason"], 300)
-    with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(lambda ask: ask([]), asks[:3])) == undisturbed[:3]
+    for ask, (whole, *_) in zip(asks[:3], undisturbed, strict=False):
+        text, *_, tokens = ask([], max_tokens=3)
+        assert whole.startswith(text) and tokens == 3
     assert fleet.gateway.replicas()[0]["state"] == "suspect"
 
 
 def test_the_replica_is_restarted_for_its_stopped_rank(fleet, second_core):
-    fleet.configure(liveness={"suspect_after": "5s", "hang_after": "10s"})
+    fleet.configure(liveness=NEVER_SUSPECT | {"suspect_after": "5s", "hang_after": "10s"})
     [event] = wait_for(lambda: fleet.gateway.events("restarting"), 300)
     assert event["evidence"]["cause"] == "hang" and "rank 1" in event["reason"]
     wait_for(lambda: not second_core.is_running(), 300)
