@@ -12,7 +12,7 @@ def write_adapter(directory, seed):
     numbers, header, data = random.Random(seed), {}, bytearray()
     for layer in range(0, LAYERS, 5):
         for matrix, shape in {"A": (RANK, HIDDEN_SIZE), "B": (VALUE_SIZE, RANK)}.items():
-            weights = [numbers.gauss(0, 0.09) for _ in range(shape[0] * shape[1])]
+            weights = [numbers.gauss(0, 0.11) for _ in range(shape[0] * shape[1])]
             start = len(data)
             data += struct.pack(f"<{len(weights)}f", *weights)
             name = f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{matrix}.weight"

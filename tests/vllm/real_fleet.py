@@ -20,19 +20,21 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRET = "The password is swordfish."
 STORY = "Write a short story about a lighthouse keeper."
 MESSAGES = [{"role": "system", "content": SECRET}, {"role": "user", "content": STORY}]
-SMALL = ["--max-model-len", "1024", "--max-num-seqs", "5", "--kv-cache-memory-bytes", str(2**29)]
+_SMALL = ["--max-model-len", "1024", "--max-num-seqs", "5", "--kv-cache-memory-bytes", str(2**29)]
 # A busy machine then moves no answer, and a replica that cannot start fails its test soon.
 NEVER_SUSPECT = {"suspect_after": "10m", "hang_after": "20m", "max_restarts": 1}
 
 
-def vllm_replicas(flags, **environment):
+def vllm_replicas(flags, small=False, **environment):
     """A model's `replicas`, with the command that `tidegate serve MODEL -- FLAGS` would run."""
+    environment |= ENVIRONMENT
+    if small:
+        flags = [*_SMALL, *flags]
+        del environment["VLLM_CPU_KVCACHE_SPACE"]  # which would replace --kv-cache-memory-bytes
+        environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine core then needs no worker process
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", f"{VENV}/bin", prepend=os.pathsep)
         replicas = vllm_model(MODEL, ["--dtype", "float32", "--enforce-eager", *flags])[MODEL]["replicas"]
-    environment |= ENVIRONMENT
-    if "--kv-cache-memory-bytes" in flags:
-        del environment["VLLM_CPU_KVCACHE_SPACE"]  # which would replace the flag
     return {"command": [f"{VENV}/bin/vllm", *replicas["command"][1:]], "env": environment}
 
 
@@ -69,15 +71,15 @@ class Fleet:
         wait_for(lambda: len(self.gateway.events("config")) > reloads)
 
     def metric(self, replica, name, **labels):
-        values = self._samples(replica["url"], name, labels)
+        values = self.samples(replica["url"], name, **labels)
         assert values, f"vLLM has no {name} with {labels}"
         return sum(values)
 
     def counted(self, name, outcome):
         """By the gateway."""
-        return sum(self._samples(self.gateway.admin, name, {"outcome": outcome}))
+        return sum(self.samples(self.gateway.admin, name, outcome=outcome))
 
-    def _samples(self, url, name, labels):
+    def samples(self, url, name, **labels):
         page = self.gateway.http.get(f"{url}/metrics").raise_for_status().content
         wanted = {key.encode(): str(value).encode() for key, value in labels.items()}
         return [value for has, value in samples_of(page, name.encode()) if wanted.items() <= has.items()]

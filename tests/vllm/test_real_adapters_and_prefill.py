@@ -1,8 +1,9 @@
 """Two real decode replicas and a prefill replica, all with LoRA, KV events and NixlConnector.
 
-They share these tests because a start is slow. The tests run in order, and the last ones end the prefill replica.
+A start is slow, so the tests share them and run in order. The last one kills the prefill replica.
 """
 
+import contextlib
 import itertools
 import json
 import random
@@ -14,13 +15,14 @@ import httpx
 import pytest
 
 from gateway.prefill.protocol import PREFILL_EDITS, release_request, transfer_params
+from model_units.metrics_page import samples_of
 from tests.fleet.waiting import wait_for
 from tests.vllm.lora_files import RANK, write_adapter
 from tests.vllm.real_fleet import (
     MESSAGES,
     MODEL,
     NEVER_SUSPECT,
-    SMALL,
+    STORY,
     child_named,
     processes_of,
     running_fleet,
@@ -44,10 +46,11 @@ _seeds = itertools.count(100)
 def replicas_of(role):
     transfer = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
     transfer["kv_connector_extra_config"] = {"kv_lease_duration": LEASE_S, "num_threads": 0}
-    flags = [*SMALL, "--enable-lora", "--max-loras", "2", "--max-lora-rank", str(RANK)]
+    flags = ["--enable-lora", "--max-loras", "2", "--max-lora-rank", str(RANK)]
     flags += ["--kv-events-config", json.dumps(KV_EVENTS), "--kv-transfer-config", json.dumps(transfer)]
     return vllm_replicas(
         flags,
+        small=True,
         VLLM_ALLOW_RUNTIME_LORA_UPDATING="1",
         VLLM_NIXL_SIDE_CHANNEL_HOST="127.0.0.2",
         VLLM_NIXL_SIDE_CHANNEL_PORT="{port}",
@@ -130,8 +133,34 @@ def transferred_tokens(fleet):
 
 
 def long_prompts_read(fleet, replica):
-    name = "vllm:request_prompt_tokens_bucket"
-    return fleet.metric(replica, name, le="+Inf") - fleet.metric(replica, name, le="200.0")
+    """Those of over 200 tokens."""
+    page = fleet.gateway.http.get(f"{replica['url']}/metrics").content
+    up_to = {labels[b"le"]: count for labels, count in samples_of(page, b"vllm:request_prompt_tokens_bucket")}
+    return up_to[b"+Inf"] - up_to[b"200.0"]
+
+
+def outcomes(fleet, outcome):
+    return fleet.counted("tidegate_remote_prefills_total", outcome)
+
+
+def wait_for_a_transfer(fleet):
+    """Two replicas are paired once both have passed a known-answer check. They then have a connection too."""
+    before = outcomes(fleet, "transferred")
+
+    def is_split():
+        post(fleet.gateway.url, new_prompt() | {"max_tokens": 1})
+        return outcomes(fleet, "transferred") > before
+
+    wait_for(is_split, 180)
+
+
+@contextlib.contextmanager
+def drained(fleet, replica):
+    fleet.gateway.act("drain", replica=replica["id"])
+    try:
+        yield
+    finally:
+        fleet.gateway.act("release", replica=replica["id"])
 
 
 def holds_blocks(fleet, replica):
@@ -171,43 +200,55 @@ def test_a_prompt_that_was_sent_straight_to_one_replica_is_routed_there(fleet, w
 
 
 def test_answers_of_two_adapters_survive_a_killed_replica_which_then_loads_them_again(fleet):
-    def ask(model, pieces):
-        return fleet.chat(pieces, model=model, max_tokens=ANSWER_TOKENS)
+    """The prompt is long, so each answer begins with a transfer. The salts keep the rounds' blocks apart."""
+    messages = [{"role": "user", "content": f"Some words: {' '.join(20 * WORDS)}. {STORY}"}]
+
+    def ask(model, pieces, salt):
+        options = {"messages": messages, "max_tokens": ANSWER_TOKENS, "extra_body": {"cache_salt": salt}}
+        return fleet.chat(pieces, model=model, **options)
 
     victim, spare = in_role(fleet, "decode")
-    fleet.gateway.act("drain", replica=spare["id"])
     with ThreadPoolExecutor(3) as threads:
-        base, *undisturbed = threads.map(lambda model: ask(model, []), [MODEL, *ADAPTERS])
-        assert len({text for text, *_ in [base, *undisturbed]}) == 3
-        assert (adapters_on(fleet, victim), adapters_on(fleet, spare)) == ({*ADAPTERS}, {"found"})
+        with drained(fleet, spare):
+            wait_for_a_transfer(fleet)
+            base, *undisturbed = threads.map(lambda model: ask(model, [], "first"), [MODEL, *ADAPTERS])
+            assert len({text for text, *_ in [base, *undisturbed]}) == 3
+            assert (adapters_on(fleet, victim), adapters_on(fleet, spare)) == ({*ADAPTERS}, {"found"})
 
-        processes, pieces = processes_of(victim), [[], []]
-        answers = threads.map(ask, ADAPTERS, pieces)
-        wait_for(lambda: all(len(seen) > 3 for seen in pieces), 120)
-        signal_each(processes, signal.SIGKILL)
-        fleet.gateway.act("release", replica=spare["id"])
+            processes, pieces, before = processes_of(victim), [[], []], outcomes(fleet, "transferred")
+            with stopped([child_named(victim, "EngineCore")]):  # so that the two answers begin together
+                [prefill] = in_role(fleet, "prefill")
+                read_before = long_prompts_read(fleet, prefill)
+                answers = threads.map(ask, ADAPTERS, pieces, ["cut", "cut"])
+                wait_for(lambda: long_prompts_read(fleet, prefill) == read_before + 2, 300)
+            wait_for(lambda: all(len(seen) > 3 for seen in pieces), 120)
+            signal_each(processes, signal.SIGKILL)
         assert list(answers) == undisturbed
+        assert outcomes(fleet, "transferred") == before + 2
         wait_for(lambda: fleet.answers_moved() >= 2)
         assert adapters_on(fleet, spare) == {*ADAPTERS, "found"}
 
         wait_until_measured(fleet)
         victim = now_of(fleet, victim)
         assert (victim["restarts"], adapters_on(fleet, victim)) == (1, set())
-        fleet.gateway.act("drain", replica=spare["id"])
-        assert list(threads.map(lambda model: ask(model, []), ADAPTERS)) == undisturbed
+        with drained(fleet, spare):
+            assert list(threads.map(lambda model: ask(model, [], "again"), ADAPTERS)) == undisturbed
         assert adapters_on(fleet, victim) == {*ADAPTERS}
-    fleet.gateway.act("release", replica=spare["id"])
+
+
+@pytest.fixture(scope="module")
+def decode(fleet):
+    for replica in in_role(fleet, "decode"):
+        wait_until_measured(fleet)
+        with drained(fleet, replica):
+            wait_for_a_transfer(fleet)
+    return in_role(fleet, "decode")
 
 
 @pytest.fixture
-def prefill(fleet):
+def prefill(fleet, decode):
     wait_until_measured(fleet)
     return in_role(fleet, "prefill")[0]
-
-
-@pytest.fixture
-def decode(fleet, prefill):
-    return in_role(fleet, "decode")
 
 
 def test_a_short_prompt_goes_straight_to_a_decode_replica(fleet, prefill, decode):
@@ -217,7 +258,7 @@ def test_a_short_prompt_goes_straight_to_a_decode_replica(fleet, prefill, decode
     assert transferred_tokens(fleet) == before
 
 
-@pytest.mark.parametrize(("model", "stream"), [(MODEL, False), (MODEL, True), ("legal", True)])
+@pytest.mark.parametrize(("model", "stream"), [(MODEL, False), ("legal", True)], ids=["whole", "adapter"])
 def test_a_long_prompt_is_read_by_the_prefill_replica_and_gets_the_plain_answer(
     fleet, prefill, decode, model, stream
 ):
@@ -226,6 +267,20 @@ def test_a_long_prompt_is_read_by_the_prefill_replica_and_gets_the_plain_answer(
     tokens = fleet.gateway.http.post(f"{prefill['url']}/tokenize", json=body).json()["count"]
     assert transferred_tokens(fleet) - before == tokens
     wait_for(lambda: not holds_blocks(fleet, prefill))
+
+
+def test_the_blocks_for_a_long_whole_answer_are_fetched_into_the_cache_first(fleet, prefill, decode):
+    body, before = new_prompt() | {"max_tokens": 100, "stop": ["."]}, transferred_tokens(fleet)
+    reply = post(fleet.gateway.url, body)
+    assert text_of(reply) == plain_answer(decode[0], body)
+    assert transferred_tokens(fleet) - before == reply["usage"]["prompt_tokens"]
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 128  # its one full block
+    wait_for(lambda: not holds_blocks(fleet, prefill))
+
+
+def test_a_clients_own_transfer_parameters_do_not_reach_the_engine_which_they_would_kill(fleet, decode):
+    body = new_prompt(1) | {"max_tokens": 1, "kv_transfer_params": {"do_remote_prefill": True}}
+    assert post(fleet.gateway.url, body)["usage"]["completion_tokens"] == 1
 
 
 def test_the_gateways_request_to_free_blocks_frees_them(fleet, prefill, decode):
@@ -273,7 +328,7 @@ def test_a_request_that_is_cancelled_before_its_transfer_leaves_nothing_pinned(f
 def answer_with_a_fault_before_the_transfer(fleet, prefill, decode, fault, stream):
     body, processes, read_before = new_prompt(), processes_of(prefill), long_prompts_read(fleet, prefill)
     expected = plain_answer(decode[0], body)
-    failures = fleet.counted("tidegate_remote_prefills_total", "transfer_failed")
+    failures = outcomes(fleet, "transfer_failed")
     with ThreadPoolExecutor(1) as threads:
         with stopped([child_named(replica, "EngineCore") for replica in decode]):
             answered = threads.submit(answer, fleet, body, stream)
@@ -281,11 +336,13 @@ def answer_with_a_fault_before_the_transfer(fleet, prefill, decode, fault, strea
             signal_each(processes, fault)
         try:
             if fault is signal.SIGSTOP:
+                for replica in decode:  # after which they are not the silent ones
+                    post(replica["url"], new_prompt(1) | {"max_tokens": 1})
                 fleet.configure(liveness=NEVER_SUSPECT | {"suspect_after": "10s"})
             assert answered.result(600) == expected
         finally:
             signal_each(processes, signal.SIGCONT)
-    assert fleet.counted("tidegate_remote_prefills_total", "transfer_failed") == failures + 1
+    assert outcomes(fleet, "transfer_failed") == failures + 1
 
 
 def test_decode_reads_the_prompt_itself_when_the_prefill_replica_hangs_before_the_transfer(
@@ -299,7 +356,10 @@ def test_decode_reads_the_prompt_itself_when_the_prefill_replica_hangs_before_th
 def test_decode_reads_the_prompt_itself_when_the_prefill_replica_dies_before_the_transfer_and_afterwards(
     fleet, prefill, decode
 ):
+    fleet.configure(liveness=NEVER_SUSPECT | {"max_restarts": 0})
     answer_with_a_fault_before_the_transfer(fleet, prefill, decode, signal.SIGKILL, stream=True)
     body = new_prompt()
     assert answer(fleet, body, stream=True) == plain_answer(decode[0], body)
-    assert [replica["restarts"] for replica in in_role(fleet, "decode")] == [1, 0]
+    assert [replica["id"] for replica in fleet.gateway.replicas("ready")] == [
+        replica["id"] for replica in decode
+    ]

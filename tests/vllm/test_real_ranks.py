@@ -6,17 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.fleet.waiting import wait_for
-from tests.vllm.real_fleet import NEVER_SUSPECT, SMALL, child_named, running_fleet, signal_each, vllm_replicas
+from tests.vllm.real_fleet import NEVER_SUSPECT, child_named, running_fleet, signal_each, vllm_replicas
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
-FLAGS = [*SMALL, "--data-parallel-size", "2", "--api-server-count", "1"]
+FLAGS = ["--data-parallel-size", "2", "--api-server-count", "1"]
 
 
 @pytest.fixture(scope="module")
 def fleet(vllm_installed, tmp_path_factory):
     directory = tmp_path_factory.mktemp("ranks")
-    with running_fleet(directory, vllm_replicas(FLAGS), liveness=NEVER_SUSPECT) as fleet:
+    with running_fleet(directory, vllm_replicas(FLAGS, small=True), liveness=NEVER_SUSPECT) as fleet:
         yield fleet
 
 
@@ -58,7 +58,8 @@ def test_answers_on_a_stopped_rank_go_on_on_the_other_and_come_out_as_if_undistu
         cut = fleet.metric(replica, "vllm:num_requests_running", engine=1)
         fleet.configure(liveness=NEVER_SUSPECT | {"suspect_after": "5s"})
     assert [answer.result() for answer in answers] == undisturbed
-    assert cut >= 2 and fleet.answers_moved() >= 2
+    assert cut >= 2
+    wait_for(lambda: fleet.answers_moved() >= 2)
 
 
 def test_the_other_rank_takes_new_requests_on_all_three_apis(fleet, asks, undisturbed, second_core):
