@@ -57,6 +57,7 @@ class Work:
     ) -> None:
         self.prompt_tokens, self.sequences, self.units = prompt_tokens, sequences, units
         self.sent_at, self.first_token_at = sent_at, first_token_at
+        self.dp_rank: int | None = None  # the one that it was sent to, where one can be named
 
 
 @dataclass(slots=True, eq=False)

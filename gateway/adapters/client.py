@@ -76,6 +76,7 @@ class AdapterClient:
             async with asyncio.timeout(LOAD_WITHIN_S):
                 await fetch(self._upstream(replica), b"/v1/load_lora_adapter", body)
             adapters.paths[name] = path
+            replica.saw_life(time.monotonic())
             self._took_s[name] = max(self._took_s.get(name, 0.0), time.monotonic() - began_at)
         except ErrorResponse as error:
             failure = _message(error)

@@ -235,7 +235,11 @@ class AdmissionController:
     def _place_one_behind(self, head: Reservation, queue: FairQueue, now: float) -> bool:
         """The head does not fit anywhere, so a smaller request may pass it."""
         too_large = [head]
-        for reservation in queue.next_up():
+        behind = queue.next_up()
+        if head.adapter is not None:  # any number may wait for an adapter slot, and these need none
+            running = {adapter for load in self.router.ready if load.open for adapter in load.adapters}
+            behind += [oldest for each in (None, *sorted(running)) if (oldest := queue.oldest_for(each))]
+        for reservation in behind:
             if not any(reservation.is_no_smaller_than(other) for other in too_large):
                 if self._place_with_its_adapter(reservation, queue, now):
                     return True
@@ -246,7 +250,9 @@ class AdmissionController:
         """Others that wait for its adapter go with it, or each would need an adapter slot in its own turn."""
         if not self._place(reservation, now):
             return False
-        while (other := queue.oldest_for(reservation.adapter)) is not None:
+        while (
+            reservation.adapter is not None and (other := queue.oldest_for(reservation.adapter)) is not None
+        ):
             if self._paced(other, now) or not self._place(other, now):
                 break
         return True

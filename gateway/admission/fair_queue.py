@@ -31,7 +31,7 @@ class FairQueue:
         self.units = 0.0
         self._clock = 0.0
         self._lines: dict[str, _TenantQueue] = {}
-        self._by_adapter: dict[str, OrderedDict[Reservation, None]] = {}
+        self._by_adapter: dict[str | None, OrderedDict[Reservation, None]] = {}
         self._heap: list[tuple[float, int, _TenantQueue]] = []
         self._order = itertools.count()
         self._waiting_weight = 0.0
@@ -48,8 +48,7 @@ class FairQueue:
             line.weight = reservation.weight
             self._waiting_weight += line.weight
         line.reservations[reservation] = None
-        if reservation.adapter is not None:
-            self._by_adapter.setdefault(reservation.adapter, OrderedDict())[reservation] = None
+        self._by_adapter.setdefault(reservation.adapter, OrderedDict())[reservation] = None
         line.units += reservation.units
         self.count += 1
         self.units += reservation.units
@@ -82,9 +81,8 @@ class FairQueue:
         return [reservation for _, reservation in sorted(turns, key=lambda turn: turn[0])]
 
     def oldest_for(self, adapter: str | None) -> Reservation | None:
-        if adapter is None or adapter not in self._by_adapter:
-            return None
-        return next(iter(self._by_adapter[adapter]))
+        """None stands for the base model."""
+        return next(iter(self._by_adapter.get(adapter, ())), None)
 
     def serve(self, reservation: Reservation) -> None:
         """Takes it out, at its tenant's expense."""
@@ -101,10 +99,9 @@ class FairQueue:
     def remove(self, reservation: Reservation) -> None:
         line = self._lines[reservation.tenant]
         del line.reservations[reservation]
-        if reservation.adapter is not None:
-            del self._by_adapter[reservation.adapter][reservation]
-            if not self._by_adapter[reservation.adapter]:
-                del self._by_adapter[reservation.adapter]
+        del self._by_adapter[reservation.adapter][reservation]
+        if not self._by_adapter[reservation.adapter]:
+            del self._by_adapter[reservation.adapter]
         self.count -= 1
         line.units = line.units - reservation.units if line.reservations else 0.0
         self.units = self.units - reservation.units if self.count else 0.0

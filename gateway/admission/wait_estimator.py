@@ -6,6 +6,7 @@ from gateway.routing.router import Router
 
 _MEMORY_S = 10.0
 _TRUST_AFTER_S = 2.0
+_LEAST_UNITS = 1e-100  # a total that has decayed further could round to nothing
 _NO_REPLICA_RETRY_S = 10.0
 _LONGEST_RETRY_S = 120.0
 
@@ -33,7 +34,7 @@ class QueueWaitEstimator:
 
     def seconds_for(self, units: float) -> float:
         capacity = self._capacity or max(1, len(self._router.ready))
-        if self._units > 0 and self._replica_seconds >= _TRUST_AFTER_S * capacity:
+        if self._units > _LEAST_UNITS and self._replica_seconds >= _TRUST_AFTER_S * capacity:
             capacity *= self._units / self._replica_seconds
         return units / capacity
 

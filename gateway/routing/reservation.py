@@ -242,7 +242,7 @@ class ReplicaLoad:
         self.total(now)
         replica, prefill_units = self.replica, reservation.prefill_units
         work = Work(reservation.prompt_tokens, reservation.sequences, reservation.units, now)
-        reservation.load, reservation.work = self, work
+        reservation.load, reservation.work, work.dp_rank = self, work, self.picked_rank
         reservation.sent_at = reservation.tokenless_at = now
         reservation.first_token_at, reservation.first_token_knowable = 0.0, True
         self.reservations[reservation] = replica.work[work] = None

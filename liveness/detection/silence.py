@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from liveness.settings import LivenessSettings
 
@@ -41,6 +41,12 @@ class Silence:
     allowance_s: float = 0.0  # fixed at the start, so that traffic cannot keep a hung replica in service
     late_allowance_s: float = 0.0  # with the prompts sent since, which may share the probe's step
     counted_until: float = 0.0
+    unread: list[tuple[int | None, int]] = field(
+        default_factory=list
+    )  # at its start: a rank and a prompt's size
+    other_ranks_steps: int = 0  # that have been seen since, at least a second apart
+    other_ranks_life_at: float = -math.inf  # the last of those
+    rank_allowance_s: float = math.inf  # for the silent rank's own prompts, once the others' are ruled out
     adapter_loads_s: float = 0.0  # the engine reads adapters one by one, and does nothing else meanwhile
     unwatched_s: float = 0.0  # the part for which the gateway itself was stalled
     blocked_s: float = 0.0  # the part for which /health was silent too, once it has answered again
@@ -66,7 +72,10 @@ class Silence:
         earliest = max(self.since + max_silence_s, self.noticed_at + max_silence_s / 2)
         longest_allowance_s = max(0.0, LONGEST_SILENCE_S - settings.hang_after_s)
         latest = max(earliest, self.since + LONGEST_SILENCE_S)
-        return min(earliest + min(self.allowance_s, longest_allowance_s), latest) + self.unwatched_s
+        return (
+            min(earliest + min(self.allowance_s, self.rank_allowance_s, longest_allowance_s), latest)
+            + self.unwatched_s
+        )
 
     def kill_at(self, settings: LivenessSettings) -> float:
         blocked = self.blocked_since is not None

@@ -13,6 +13,8 @@ _HEALTH_WITHIN = 0.2
 # A request sent this soon after a probe can still reach the engine before it.
 _OVERTAKING_S = 0.5
 _SAME_CUT_S = 1.5
+_STEPS_APART_S = 1.0
+_STEPS_WITHOUT_IT = 4
 FLOWING_S = 0.2  # with evidence this fresh, no long step has begun
 
 
@@ -43,6 +45,8 @@ def follow_silence(
     if now - silence.noticed_at <= 2 * _OVERTAKING_S:
         needed_s = _allowance_s(replica, health, life_at, sent_by=silence.noticed_at + _OVERTAKING_S)
         silence.allowance_s = max(silence.allowance_s, needed_s)
+    if replica.traits.takes_dp_rank:
+        _follow_other_ranks(replica, health, silence, now)
     # Not only the newest: a request that waited for a prefill replica is sent after later ones.
     if any(work.sent_at >= silence.counted_until for work in reversed(replica.work)):
         silence.counted_until = now
@@ -50,6 +54,24 @@ def follow_silence(
         silence.late_allowance_s = max(silence.late_allowance_s, needed_s)
     if loads := replica.adapters.loading + replica.adapters.loading_elsewhere:
         silence.adapter_loads_s = max(silence.adapter_loads_s, loads * LOAD_WITHIN_S)
+
+
+def _follow_other_ranks(replica: Replica, health: HealthState, silence: Silence, now: float) -> None:
+    """The ranks of a mixture of experts step together, so any rank's prefill can hold them all up.
+
+    Once the others have taken several steps without the silent one, only its own prompts keep it in rotation.
+    """
+    if now - silence.noticed_at <= 2 * _OVERTAKING_S:
+        silence.unread = [(w.dp_rank, w.prompt_tokens) for w in replica.work if w.first_token_at is None]
+    elif replica.last_life >= max(silence.noticed_at, silence.other_ranks_life_at) + _STEPS_APART_S:
+        silence.other_ranks_life_at = replica.last_life
+        silence.other_ranks_steps += 1
+    if silence.other_ranks_steps >= _STEPS_WITHOUT_IT:
+        own = (None, health.quietest_rank(replica))
+        prompts = [health.slot_tokens, *(tokens for dp_rank, tokens in silence.unread if dp_rank in own)]
+        silence.rank_allowance_s = (
+            allowance_s(prompts, replica.traits.prefill_tokens_per_s) + health.slot_pause_s
+        )
 
 
 def _next_silence(

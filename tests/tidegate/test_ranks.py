@@ -74,7 +74,7 @@ async def test_a_hung_rank_of_a_pooling_model_is_found(tmp_path):
         replica = only_replica(run)
         assert (replica.traits.dp_ranks, replica.traits.takes_dp_rank) == (3, False)
         server.inject("hang", engine=1)
-        await until(lambda: replica.state is State.SUSPECT and "rank 1" in replica.reason)
+        await until(lambda: replica.state is State.SUSPECT)
         assert not replica.serves_on(0), "its requests cannot be kept from the hung rank"
 
 

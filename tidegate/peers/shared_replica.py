@@ -113,6 +113,7 @@ class SharedReplica:
                 del work[placeholders.pop(0)]
             while len(placeholders) < unread[tokens]:
                 placeholders.append(Work(tokens, 0, 0.0, now))
+                placeholders[-1].dp_rank = self.replica_load.picked_rank
                 work[placeholders[-1]] = None
             if not placeholders:
                 del self._unread_elsewhere[tokens]

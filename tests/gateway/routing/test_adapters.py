@@ -85,3 +85,11 @@ def test_an_adapter_that_another_gateway_drains_holds_nothing_back_here():
     offer(admission, "a").load.closed_elsewhere = frozenset({"a"})
     assert offer(admission, "a").load is None
     assert offer(admission, None).load is not None
+
+
+def test_the_base_model_passes_any_number_that_wait_for_an_adapter_slot():
+    admission = admission_for(replicas=1, max_loras=1)
+    running = [offer(admission, "a"), *(offer(admission, None) for _ in range(14))]
+    waiting, base = [offer(admission, "b") for _ in range(30)], offer(admission, None)
+    admission.settle(running[-1], 1.0, 101.0)
+    assert base.load is not None and not any(each.load for each in waiting)

@@ -136,3 +136,16 @@ def test_the_ranks_that_serve_beside_a_hung_one_still_take_known_answer_checks()
     assert each_rank(rig.replica) == [0, 2]
     rig.fake.answers = GARBAGE
     rig.until(State.DOWN, within_s=320)
+
+
+@pytest.mark.parametrize(("others_work", "suspect_within_s"), [(True, range(12)), (False, range(40, 200))])
+def test_another_ranks_long_prompt_excuses_a_silence_only_while_all_ranks_are_silent(
+    others_work, suspect_within_s
+):
+    rig = with_ranks(2)
+    rig.send(rig.replica, 100_000)
+    next(iter(rig.replica.work)).dp_rank = 0
+    rig.fake.hung_rank = 1
+    if not others_work:
+        rig.hang()
+    assert int(rig.until(State.SUSPECT)) in suspect_within_s
