@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from fleet.known_answer import KnownAnswers
-from fleet.replica import Replica
+from fleet.replica import Replica, Work
 from liveness.detection.silence import Silence
 from liveness.probes.progress import Progress, engines_that_rose, fewest_generated
 
@@ -107,6 +107,7 @@ class HealthState:
         NEVER,
         0.0,
     )  # the last evidence of life, and the allowance earned since
+    unread: dict[Work, float] = field(default_factory=dict)  # on named ranks, and when each was last seen
     parked_at: float = NEVER  # when it was last drained and empty, and so not probed
     cut_off_at: float = NEVER  # when the gateway last could reach no replica
 

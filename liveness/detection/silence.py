@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from liveness.settings import LivenessSettings
 
@@ -41,9 +41,6 @@ class Silence:
     allowance_s: float = 0.0  # fixed at the start, so that traffic cannot keep a hung replica in service
     late_allowance_s: float = 0.0  # with the prompts sent since, which may share the probe's step
     counted_until: float = 0.0
-    unread: list[tuple[int | None, int]] = field(
-        default_factory=list
-    )  # at its start: a rank and a prompt's size
     other_ranks_steps: int = 0  # that have been seen since, at least a second apart
     other_ranks_life_at: float = -math.inf  # the last of those
     rank_allowance_s: float = math.inf  # for the silent rank's own prompts, once the others' are ruled out

@@ -29,6 +29,8 @@ def follow_silence(
 ) -> None:
     """Opens or closes the replica's silence, and fixes the allowance at its start."""
     health.record_life(replica)
+    if replica.traits.takes_dp_rank:
+        _note_unread(replica, health, now)
     life_at, silence = max(health.life_at(replica), health.rejected_at), health.silence
     if silence is None or not silence.life_at <= life_at <= silence.since:
         silence = _next_silence(replica, health, settings, life_at, watching_since, now)
@@ -61,17 +63,21 @@ def _follow_other_ranks(replica: Replica, health: HealthState, silence: Silence,
 
     Once the others have taken several steps without the silent one, only its own prompts keep it in rotation.
     """
-    if now - silence.noticed_at <= 2 * _OVERTAKING_S:
-        silence.unread = [(w.dp_rank, w.prompt_tokens) for w in replica.work if w.first_token_at is None]
-    elif replica.last_life >= max(silence.noticed_at, silence.other_ranks_life_at) + _STEPS_APART_S:
+    if replica.last_life >= max(silence.noticed_at, silence.other_ranks_life_at) + _STEPS_APART_S:
         silence.other_ranks_life_at = replica.last_life
         silence.other_ranks_steps += 1
     if silence.other_ranks_steps >= _STEPS_WITHOUT_IT:
         own = (None, health.quietest_rank(replica))
-        prompts = [health.slot_tokens, *(tokens for dp_rank, tokens in silence.unread if dp_rank in own)]
+        prompts = [health.slot_tokens, *(w.prompt_tokens for w in health.unread if w.dp_rank in own)]
         silence.rank_allowance_s = (
             allowance_s(prompts, replica.traits.prefill_tokens_per_s) + health.slot_pause_s
         )
+
+
+def _note_unread(replica: Replica, health: HealthState, now: float) -> None:
+    """A rank finishes its step even if the client has left, so a prompt counts until the rank shows life."""
+    unread = {work: at for work, at in health.unread.items() if replica.life_of(work.dp_rank) <= at}
+    health.unread = unread | {work: now for work in replica.work if work.first_token_at is None}
 
 
 def _next_silence(
