@@ -10,7 +10,7 @@ Engine = Literal["vllm", "sglang"]
 Role = Literal["decode", "prefill"]  # a replica that decodes can also read prompts
 
 # vLLM runs the lowest number first. Clients' classes are -1, 0 and 1, so none outranks a probe.
-PROBE_RANK = -100
+PROBE_PRIORITY = -100
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,9 +20,9 @@ class Endpoint:
     api_key: str | None = field(default=None, repr=False)
     ca_file: Path | None = None
 
-    def priority(self, rank: int) -> int:
-        """The engine's number for a rank, of which the lowest goes first."""
-        return -rank if self.engine == "sglang" else rank
+    def priority(self, priority: int) -> int:
+        """The engine's own number for a priority, of which the lowest goes first."""
+        return -priority if self.engine == "sglang" else priority
 
     def headers(self) -> dict[str, str]:
         return {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}

@@ -27,7 +27,7 @@ from gateway.proxy.translation import RequestTranslation
 from gateway.resources import ResourceRoutes
 from gateway.responses.api import ResponsesApi
 from gateway.responses.recorder import ResponseRecorder
-from gateway.routing.reservation import RANKS, STANDARD
+from gateway.routing.reservation import PRIORITIES, STANDARD
 from gateway.settings import LimitSettings, TenantSettings
 from gateway.stats import RequestObserver
 from gateway.streams.resumable import ResumableStreams, asks_to_be_resumable
@@ -36,7 +36,7 @@ from gateway.tenants import Tenant, Tenants
 _TICK_S: Final = 0.25
 _TICKS_A_REVIEW: Final = 4
 _HAND_OVER_S: Final = 5.0
-_RANKS: Final = {name.encode(): rank for name, rank in RANKS.items()}
+_PRIORITIES: Final = {name.encode(): priority for name, priority in PRIORITIES.items()}
 _HEALTH_PATHS: Final = (b"/healthz", b"/readyz", b"/health", b"/ping")
 
 
@@ -115,9 +115,9 @@ class Gateway:
         model: Model,
         recorder: ResponseRecorder | None = None,
     ) -> ProxyRequest:
-        renamer, rank = model.names[request.model or model.name], _rank(exchange, tenant)
+        renamer, priority = model.names[request.model or model.name], _priority(exchange, tenant)
         state = RequestState(
-            model, exchange, request, tenant, rank, self.listener.limits, renamer, time.monotonic()
+            model, exchange, request, tenant, priority, self.listener.limits, renamer, time.monotonic()
         )
         if request.route.translated:
             state.translation = RequestTranslation(request, model.dialects, self.parser, self.listener)
@@ -231,9 +231,9 @@ def _require_not_compressed(exchange: Exchange) -> None:
         raise GatewayError(415, "unsupported_encoding", message)
 
 
-def _rank(exchange: Exchange, tenant: Tenant) -> int:
+def _priority(exchange: Exchange, tenant: Tenant) -> int:
     given = exchange.headers.get(b"x-tidegate-priority")
-    rank = STANDARD if given is None else _RANKS.get(given.strip().lower())
-    if rank is None:
+    priority = STANDARD if given is None else _PRIORITIES.get(given.strip().lower())
+    if priority is None:
         raise GatewayError(400, "bad_priority", "x-tidegate-priority must be interactive, standard or batch.")
-    return rank if rank > tenant.best_rank else tenant.best_rank
+    return priority if priority > tenant.best_priority else tenant.best_priority

@@ -119,11 +119,11 @@ class Model:
         sleeps = admission.starts_on_demand and not self.pool.desired
         return bool(admission.router.ready) or sleeps or self.provider is not None
 
-    def is_ready(self, rank: int, now: float) -> bool:
+    def is_ready(self, priority: int, now: float) -> bool:
         """Whether a request would be served without waiting for a replica to start."""
         if not self.has_replicas:
             return self.provider is not None and now >= self.provider.paused_until
-        return bool(self.admission.router.ready) or self.overflows(rank, now)
+        return bool(self.admission.router.ready) or self.overflows(priority, now)
 
     def has_route(self, request: Request) -> bool:
         return self.has_replicas or (self.provider is not None and self.provider.serves(request))
@@ -137,9 +137,9 @@ class Model:
             upstream = self._upstreams[replica] = Upstream(replica.url, endpoint.headers(), endpoint.tls)
         return upstream
 
-    def overflows(self, rank: int, now: float) -> bool:
+    def overflows(self, priority: int, now: float) -> bool:
         ready = bool(self.admission.router.ready)
-        return self.provider is not None and self.provider.takes_overflow(self.pool, ready, rank, now)
+        return self.provider is not None and self.provider.takes_overflow(self.pool, ready, priority, now)
 
     def max_tokens_error(self, request: Request) -> GatewayError | None:
         """vLLM would refuse it, so it need not wait for a slot to be told."""

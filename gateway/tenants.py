@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gateway.errors import GatewayError
 from gateway.quota import Quota
 from gateway.rate_limits import RateLimits
-from gateway.routing.reservation import INTERACTIVE, RANKS
+from gateway.routing.reservation import INTERACTIVE, PRIORITIES
 from gateway.settings import TenantSettings
 from model_units.estimate import TokenEstimator
 
@@ -34,7 +34,7 @@ class TenantUsage:
 class Tenant:
     name: str
     models: frozenset[str] | None = None
-    best_rank: int = INTERACTIVE
+    best_priority: int = INTERACTIVE
     weight: float = 1.0
     quota: Quota | None = None
     rate_limits: RateLimits | None = None
@@ -78,7 +78,7 @@ class Tenants:
         for name, given in settings.items():
             tenant = self.by_name.setdefault(name, Tenant(name))
             tenant.models = None if given.models is None else frozenset(given.models)
-            tenant.best_rank, tenant.weight = RANKS[given.priority], given.weight
+            tenant.best_priority, tenant.weight = PRIORITIES[given.priority], given.weight
             tenant.quota = _resized(tenant.quota, given.quota)
             before = tenant.rate_limits or RateLimits(None, None)
             requests = _resized(before.requests, given.requests_per_minute)

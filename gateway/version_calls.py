@@ -29,7 +29,7 @@ async def call_version(
         return None
     prompt_tokens = len(msgspec.json.encode(fields)) // _BYTES_A_TOKEN
     reservation = Reservation(
-        prompt_tokens, fields["max_tokens"], streaming=False, rank=BATCH if batch else STANDARD
+        prompt_tokens, fields["max_tokens"], streaming=False, priority=BATCH if batch else STANDARD
     )
     placed, now = asyncio.Event(), time.monotonic()
     reservation.version, reservation.notify, reservation.can_pause = version, placed.set, lambda: False
@@ -38,17 +38,17 @@ async def call_version(
         if not batch:
             await placed.wait()
         load = reservation.load
-        return None if load is None else await _post(model, load, path, fields, reservation.rank)
+        return None if load is None else await _post(model, load, path, fields, reservation.priority)
     finally:
         admission.settle(reservation, None, time.monotonic())
 
 
 async def _post(
-    model: Model, load: ReplicaLoad, path: str, fields: dict[str, Any], rank: int
+    model: Model, load: ReplicaLoad, path: str, fields: dict[str, Any], priority: int
 ) -> tuple[int, bytes]:
     replica, endpoint = load.replica, model.pool.endpoint
-    priority = {"priority": endpoint.priority(rank)} if replica.traits.accepts_priority else {}
-    body = msgspec.json.encode({"model": endpoint.served_name, **fields, **priority})
+    ordered = {"priority": endpoint.priority(priority)} if replica.traits.accepts_priority else {}
+    body = msgspec.json.encode({"model": endpoint.served_name, **fields, **ordered})
     try:
         async with asyncio.timeout(_ANSWER_WITHIN_S):
             answer = await fetch(model.upstream(replica), path.encode(), body, JSON_TYPE + rank_header(load))

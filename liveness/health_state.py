@@ -93,9 +93,11 @@ class HealthState:
     rescraped_at: float = NEVER  # when its metrics came back, after too long a time without them
 
     # probes/prober.py.
-    slot_tokens: int = 0  # of the survey's prompt, when it is long enough to need an allowance
     slot_pause_s: float = 0.0  # how long the probe may hold the engine up for another reason
     compiling: bool = False  # it has answered nothing since the first request for logprobs
+
+    # probes/surveyor.py.
+    slot_tokens: int = 0  # of the survey's prompt, when it is long enough to need an allowance
     unprobeable: bool = False  # it lists the model, and refuses every kind of probe
     weights: str = ""  # what the replica says it has loaded
     surveys: int = 0

@@ -88,7 +88,7 @@ class ServedModel:
     def queued_by_class(self) -> dict[str, int]:
         """At all gateways."""
         queues, elsewhere = self.model.admission.queues, self.queued_elsewhere
-        return {name: queues[rank].count + elsewhere[name] for rank, name in CLASS_NAMES.items()}
+        return {name: queues[priority].count + elsewhere[name] for priority, name in CLASS_NAMES.items()}
 
     async def open(self) -> None:
         if self.settings.replicas is None:

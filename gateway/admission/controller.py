@@ -71,7 +71,7 @@ class AdmissionController:
             if not reservation.deferred:
                 demand.arrived += 1
                 demand.arrived_units += reservation.units
-            if reservation.rank != BATCH:
+            if reservation.priority != BATCH:
                 demand.prefill_units += reservation.prefill_units
                 demand.prefill_units_squared += reservation.prefill_units * reservation.prefill_units
         if load is None and wait:
@@ -81,7 +81,7 @@ class AdmissionController:
         elif target is None or self._in_time(reservation, load, now):
             self._assign(reservation, load, now)
             if demand.queued:
-                self.queues[reservation.rank].charge(reservation, reservation.units)
+                self.queues[reservation.priority].charge(reservation, reservation.units)
         else:
             self._refuse(reservation, refusals.off_target(self.pool, self._settings))
 
@@ -113,7 +113,7 @@ class AdmissionController:
         reservation.arrived_units += units
         if not reservation.deferred:
             self._demand.arrived_units += units
-        if reservation.rank != BATCH:
+        if reservation.priority != BATCH:
             self._demand.prefill_units += units
             self._demand.prefill_units_squared += units * abs(units)
         if reservation.load is not None:
@@ -170,7 +170,7 @@ class AdmissionController:
                 demand.arrived_units += used_units - reservation.arrived_units
             self._wait_estimator.settled_units += used_units
             if demand.queued:
-                self.queues[reservation.rank].charge(reservation, used_units - reservation.arrived_units)
+                self.queues[reservation.priority].charge(reservation, used_units - reservation.arrived_units)
         if demand.queued:
             self.dispatch(now)
 
@@ -200,8 +200,8 @@ class AdmissionController:
         """Gives free room to those who wait, in order."""
         for line in list(self._waiting.moving.values()):
             self._place_moving(list(line), now)
-        for rank, queue in self.queues.items():
-            if rank == BATCH:
+        for priority, queue in self.queues.items():
+            if priority == BATCH:
                 self._resume_batch(now)
             if queue.count and not self._place_queued(queue, now):
                 return
@@ -262,7 +262,7 @@ class AdmissionController:
         load = self.router.pick(reservation, self.cost, now) or self._take_from_batch(reservation, now)
         if load is None:
             return False
-        is_new = reservation in self.queues[reservation.rank]
+        is_new = reservation in self.queues[reservation.priority]
         if not is_new:
             self.withdraw(reservation)
             self._release(reservation, now)
@@ -303,7 +303,7 @@ class AdmissionController:
 
     def _take_from_batch(self, reservation: Reservation, now: float) -> ReplicaLoad | None:
         """Pauses batch requests on one replica until `reservation` fits. The youngest have least to lose."""
-        if reservation.rank == BATCH or not self.running_batch:
+        if reservation.priority == BATCH or not self.running_batch:
             return None
         for load in self.router.ready:
             if victims := self.router.batch_in_the_way(load, reservation):
@@ -325,7 +325,7 @@ class AdmissionController:
     def _assign(self, reservation: Reservation, load: ReplicaLoad, now: float) -> None:
         load.reserve(reservation, now)
         self._count_inflight(reservation.sequences, reservation.deferred, now)
-        self.running_batch += reservation.rank == BATCH
+        self.running_batch += reservation.priority == BATCH
         self.router.affinity.remember(reservation, load)
         self.router.reopen(load)
 
@@ -333,7 +333,7 @@ class AdmissionController:
         if (load := reservation.load) is not None:
             load.release(reservation, now)
             self._count_inflight(-reservation.sequences, reservation.deferred, now)
-            self.running_batch -= reservation.rank == BATCH
+            self.running_batch -= reservation.priority == BATCH
             self.router.reopen(load)
 
     def _count_inflight(self, change: int, deferred: bool, now: float) -> None:
@@ -364,9 +364,9 @@ class AdmissionController:
         if self._is_cold():
             self._cold_at = now
         overdue: list[Reservation] = []
-        for rank, queue in self.queues.items():
+        for priority, queue in self.queues.items():
             limit_s = self._settings.timeout_s
-            if self._target is not None and rank != BATCH:
+            if self._target is not None and priority != BATCH:
                 limit_s = min(limit_s, self._target.ttft_s)
             if now - self._cold_at < limit_s:
                 limit_s = max(limit_s, self._settings.start_timeout_s)
@@ -385,7 +385,9 @@ class AdmissionController:
 
     def _target_of(self, reservation: Reservation) -> LatencyTarget | None:
         """Batch work has none, and nor has a request that had to wait for the model to start."""
-        return None if reservation.rank == BATCH or reservation.queued_at <= self._cold_at else self._target
+        return (
+            None if reservation.priority == BATCH or reservation.queued_at <= self._cold_at else self._target
+        )
 
     def _in_time(self, reservation: Reservation, load: ReplicaLoad, now: float) -> bool:
         target = self._target_of(reservation)
@@ -417,7 +419,7 @@ class AdmissionController:
 
     def _refuse(self, reservation: Reservation, refusal: GatewayError) -> None:
         refusal.retry_after_s = self._wait_estimator.retry_after_s(
-            self._waiting.units_down_to(reservation.rank)
+            self._waiting.units_down_to(reservation.priority)
         )
         reservation.refusal = refusal
         if not reservation.deferred:

@@ -42,7 +42,7 @@ class FirstTokenEstimator:
     def read(self, counts: EngineCounts, asked_at: float, now: float) -> None:
         last, last_at = self._last, self._last_at
         held = [each for each in self._load.reservations if each.sent_at <= asked_at]
-        pending = sorted((each for each in held if not each.first_token_at), key=lambda each: each.rank)
+        pending = sorted((each for each in held if not each.first_token_at), key=lambda each: each.priority)
         running = self._those_running(pending, sum(each.sequences for each in held), counts)
         counted, self._counted = self._counted, set()
         if now - last_at > LONGEST_GAP_S or counts.first_tokens < last.first_tokens:

@@ -48,4 +48,4 @@ class LatencyTarget:
         return self._router.all_reading_at(now + self.backlog_s(reservation))
 
     def backlog_s(self, reservation: Reservation) -> float:
-        return (_BATCH_BACKLOG if reservation.rank == BATCH else _BACKLOG) * self.aim_s
+        return (_BATCH_BACKLOG if reservation.priority == BATCH else _BACKLOG) * self.aim_s

@@ -12,7 +12,7 @@ class WaitQueues:
 
     def __init__(self, demand: Demand) -> None:
         self._demand = demand
-        self.queues = {rank: FairQueue() for rank in sorted(CLASS_NAMES)}
+        self.queues = {priority: FairQueue() for priority in sorted(CLASS_NAMES)}
         # Answers between replicas go before everyone, by the version that each must stay within.
         self.moving: dict[str | None, OrderedDict[Reservation, None]] = {}
         self.paused: dict[Reservation, None] = {}
@@ -25,7 +25,7 @@ class WaitQueues:
         return [reservation for line in (*self.moving.values(), self.paused) for reservation in line]
 
     def add_new(self, reservation: Reservation) -> None:
-        self.queues[reservation.rank].push(reservation)
+        self.queues[reservation.priority].push(reservation)
         self._count(reservation, 1)
 
     def add_moving(self, reservation: Reservation) -> None:
@@ -40,11 +40,11 @@ class WaitQueues:
 
     def serve(self, reservation: Reservation) -> None:
         """Takes it out of its class's queue, at its tenant's expense."""
-        self.queues[reservation.rank].serve(reservation)
+        self.queues[reservation.priority].serve(reservation)
         self._count(reservation, -1)
 
     def discard(self, reservation: Reservation) -> None:
-        queue = self.queues[reservation.rank]
+        queue = self.queues[reservation.priority]
         moving = next((line for line in self.moving.values() if reservation in line), None)
         if reservation in queue:
             queue.remove(reservation)
@@ -58,26 +58,28 @@ class WaitQueues:
         self._count(reservation, -1)
 
     def any_before(self, reservation: Reservation) -> bool:
-        return any(queue.count for rank, queue in self.queues.items() if rank <= reservation.rank)
+        return any(queue.count for priority, queue in self.queues.items() if priority <= reservation.priority)
 
     def units_before(self, reservation: Reservation) -> float:
         """About how much would be served before a newcomer."""
-        return self.units_down_to(reservation.rank - 1) + self.queues[reservation.rank].units_ahead(
+        return self.units_down_to(reservation.priority - 1) + self.queues[reservation.priority].units_ahead(
             reservation
         )
 
-    def units_down_to(self, lowest_rank: int) -> float:
-        return sum(queue.units for rank, queue in self.queues.items() if rank <= lowest_rank)
+    def units_down_to(self, lowest_priority: int) -> float:
+        return sum(queue.units for priority, queue in self.queues.items() if priority <= lowest_priority)
 
     def first_to_shed(self, newcomer: Reservation) -> Reservation | None:
-        for rank in range(BATCH, newcomer.rank - 1, -1):
-            if victim := self.queues[rank].newest_of_longest(newcomer if rank == newcomer.rank else None):
+        for priority in range(BATCH, newcomer.priority - 1, -1):
+            if victim := self.queues[priority].newest_of_longest(
+                newcomer if priority == newcomer.priority else None
+            ):
                 return victim
         return None
 
     def _count(self, reservation: Reservation, change: int) -> None:
         self._demand.queued += change
-        if reservation.rank == BATCH:
+        if reservation.priority == BATCH:
             self._demand.queued_batch += change
             if reservation.deferred:
                 self._demand.deferred_queued += change

@@ -20,7 +20,7 @@ class Route:
     multipart: bool = False
     lists_prompts: bool = True  # its prompt may be a list of prompts, or of token ids
     translated: bool = False  # a target may be sent a chat instead
-    takes_dp_rank: bool = False  # vLLM and SGLang run it on the data-parallel rank that a header names
+    reads_rank_header: bool = False  # vLLM and SGLang run it on the data-parallel rank that a header names
 
 
 _CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
@@ -35,7 +35,7 @@ ROUTES: Final = {
             _CHAT_LIMITS,
             generates=True,
             lists_prompts=False,
-            takes_dp_rank=True,
+            reads_rank_header=True,
         ),
         Route(
             b"/v1/chat/completions/batch",
@@ -44,10 +44,15 @@ ROUTES: Final = {
             _CHAT_LIMITS,
             generates=True,
             streams=False,
-            takes_dp_rank=True,
+            reads_rank_header=True,
         ),
         Route(
-            b"/v1/completions", Api.COMPLETIONS, "prompt", ("max_tokens",), generates=True, takes_dp_rank=True
+            b"/v1/completions",
+            Api.COMPLETIONS,
+            "prompt",
+            ("max_tokens",),
+            generates=True,
+            reads_rank_header=True,
         ),
         Route(
             b"/v1/responses",
@@ -67,7 +72,7 @@ ROUTES: Final = {
             priority_field=False,
             lists_prompts=False,
             translated=True,
-            takes_dp_rank=True,
+            reads_rank_header=True,
         ),
         Route(b"/v1/messages/count_tokens", Api.MESSAGES, runs_model=False, priority_field=False),
         Route(b"/v1/embeddings", prompt="input"),

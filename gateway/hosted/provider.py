@@ -56,11 +56,11 @@ class HostedProvider:
     def serves(self, request: Request) -> bool:
         return request.route.path.startswith(b"/v1/")
 
-    def takes_overflow(self, pool: Pool, any_ready: bool, rank: int, now: float) -> bool:
+    def takes_overflow(self, pool: Pool, any_ready: bool, priority: int, now: float) -> bool:
         if now < self.paused_until:
             return False
         if any_ready:  # batch work is meant to fill the fleet, and can wait for it
-            return "full" in self.settings.when and rank != BATCH
+            return "full" in self.settings.when and priority != BATCH
         starting = not pool.replicas or pool.in_state(State.STARTING, State.ASLEEP)
         return ("starting" if starting else "down") in self.settings.when
 

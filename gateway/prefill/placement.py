@@ -45,7 +45,7 @@ def _for_its_prompt(reservation: Reservation, decode: Replica) -> Reservation:
         reservation.prompt_tokens,
         1,
         streaming=True,  # its reply comes with its first token
-        rank=reservation.rank,
+        priority=reservation.priority,
         tenant=reservation.tenant,
         weight=reservation.weight,
         prefix=reservation.prefix,

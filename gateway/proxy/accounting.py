@@ -47,7 +47,7 @@ class RequestAccounting:
         self._source: str | None = None
         self._first_token_at: float | None = None
 
-    def estimate(self, rank: int, session: bytes | None = None) -> Reservation:
+    def estimate(self, priority: int, session: bytes | None = None) -> Reservation:
         request, estimator, tenant = self._request, self._account.estimator, self.tenant
         route = request.route
         tokens = request.given_tokens or estimator.input_tokens(request.text_bytes, request.media)
@@ -57,7 +57,7 @@ class RequestAccounting:
             request.prompts * request.choices,
             request.prompts,
             request.stream,
-            rank,
+            priority,
             tenant.name,
             tenant.weight,
             request.prefix,
@@ -73,7 +73,7 @@ class RequestAccounting:
         prefill_s = reservation.prefill(self._model.pricing.nominal)
         reservation.first_token_due_s = due_s = self._model.pool.on_time.deadline_s(prefill_s)
         reservation.first_token_due_at = self.began_at + due_s
-        reservation.awaits_verdict = rank != BATCH and route.runs_model
+        reservation.awaits_verdict = priority != BATCH and route.runs_model
         if self._adapter is not None and route.runs_model:  # it has its base model's tokenizer
             self._model.adapters.apply_to(reservation, self._adapter)
         if session:
@@ -173,7 +173,7 @@ class RequestAccounting:
             tokens = float((self._usage.input_tokens or 0) + self._usage.output_tokens)
             self.rate_charge.settle((tokens or self.rate_charge.expected_tokens) if charge else 0.0, now)
         totals = model.stats
-        totals.requests[reservation.rank, outcome] += 1
+        totals.requests[reservation.priority, outcome] += 1
         if charge:
             account = self._account
             account.requests += 1
@@ -220,7 +220,7 @@ class RequestAccounting:
             route=self._request.route.path.decode(),
             model=self.billed_name,
             tenant=self.tenant.name,
-            priority=CLASS_NAMES[reservation.rank],
+            priority=CLASS_NAMES[reservation.priority],
             outcome=outcome,
             replica=self._source,
             moves=self.moves,

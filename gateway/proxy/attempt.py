@@ -53,7 +53,7 @@ class Attempt:
         self.source = source
         self.load, self.work = reservation.load, reservation.work  # None for a provider
         load, route = self.load, self.answer.request.route
-        self._dp_rank = load.picked_rank if load is not None and route.takes_dp_rank else None
+        self._dp_rank = load.picked_rank if load is not None and route.reads_rank_header else None
         self.done: asyncio.Future[None] = relay.exchange.loop.create_future()
         self.sent_at = monotonic()
         self.first_token_at: float | None = None

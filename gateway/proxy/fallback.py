@@ -23,8 +23,8 @@ class FallbackChain:
         self._has_fallen_back = False
         self._retryable: GatewayError | None = None
 
-    def has_ready_model(self, rank: int, now: float) -> bool:
-        return any(model.is_ready(rank, now) for model in self._candidates())
+    def has_ready_model(self, priority: int, now: float) -> bool:
+        return any(model.is_ready(priority, now) for model in self._candidates())
 
     def has_model_for(self, result: AttemptResult) -> bool:
         """Whether the attempt's end calls for another model, and one is left."""
@@ -35,12 +35,12 @@ class FallbackChain:
             calls_for_one = result.ending is Ending.REFUSED or (result.hosted and result.error is not None)
         return calls_for_one and bool(self._candidates())
 
-    def advance(self, result: AttemptResult, rank: int, now: float) -> Model:
+    def advance(self, result: AttemptResult, priority: int, now: float) -> Model:
         """The first model that is ready, or else the first that a request can start."""
         if self._retryable is None and result.error is not None and result.error.status != 400:
             self._retryable = result.error
         candidates = self._candidates()
-        model = next((model for model in candidates if model.is_ready(rank, now)), candidates[0])
+        model = next((model for model in candidates if model.is_ready(priority, now)), candidates[0])
         self._left.remove(model.name)
         self._has_fallen_back = True
         return model

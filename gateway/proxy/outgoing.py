@@ -23,7 +23,7 @@ def for_replica(
 ) -> tuple[bytes, Body]:
     """Its header lines and its body. A client cannot set its own priority, nor reach into the KV cache."""
     lines = b"%sx-request-id: %s\r\n" % (headers.for_replica(exchange), exchange.request_id)
-    route, fields, replica, rank = request.route, request.fields, load.replica, reservation.rank
+    route, fields, replica, priority = request.route, request.fields, load.replica, reservation.priority
     lines += rank_header(load)
     own: dict[str, object] = {}
     for name in _NOT_THE_CLIENTS:
@@ -35,11 +35,11 @@ def for_replica(
     if request.model != name_there:
         own["model"] = name_there
     # Where no priority is given, vLLM uses 0 and SGLang uses the lowest.
-    if (rank or endpoint.engine == "sglang") and route.runs_model and replica.traits.accepts_priority:
+    if (priority or endpoint.engine == "sglang") and route.runs_model and replica.traits.accepts_priority:
         if route.priority_field:
-            own["priority"] = endpoint.priority(rank)
+            own["priority"] = endpoint.priority(priority)
         else:
-            lines += b"x-vllm-priority: %d\r\n" % rank
+            lines += b"x-vllm-priority: %d\r\n" % priority
     own |= edits
     for name in replica.traits.refused_fields:
         # A translated request has `stream_options` in its own body. Any other field there is the client's.

@@ -193,7 +193,7 @@ class ProxyRequest:
     def _next_model(self, result: AttemptResult) -> None:
         state, now = self._state, monotonic()
         assert state.fallbacks is not None
-        self._state = state.for_fallback(state.fallbacks.advance(result, state.reservation.rank, now))
+        self._state = state.for_fallback(state.fallbacks.advance(result, state.reservation.priority, now))
         state.accounting.hand_over(state.reservation)
         state.leave_model()
         self._admit(now)

@@ -34,8 +34,8 @@ def looks_fine(attempt: Attempt, load: ReplicaLoad, frozen_after_s: float) -> bo
 class StallDetector:
     """For one request."""
 
-    def __init__(self, rank: int, adapter: str | None = None) -> None:
-        self._rank, self._adapter = rank, adapter
+    def __init__(self, priority: int, adapter: str | None = None) -> None:
+        self._priority, self._adapter = priority, adapter
         self._stalled_attempts: set[float] = set()  # each by the time that it was sent
         self._not_preempted_at = 0.0  # when, in its present stall, a preemption was first ruled out
 
@@ -96,7 +96,7 @@ class StallDetector:
         """
         others = [other for other in load.reservations if other.work is not attempt.work]
         overtaken = any(
-            other.rank >= self._rank
+            other.priority >= self._priority
             and self._adapter in (None, other.adapter)
             and work.first_token_at
             and work.sent_at > stalled_at + _FLOWING_S

@@ -30,7 +30,7 @@ class RequestState:
         exchange: Exchange,
         request: Request,
         tenant: Tenant,
-        rank: int,
+        priority: int,
         limits: LimitSettings,
         renamer: ModelRenamer,
         began_at: float,
@@ -42,7 +42,7 @@ class RequestState:
         self.fallbacks: FallbackChain | None = None
         self.accounting = RequestAccounting(model, request, tenant, began_at, is_fallback)
         # Admission writes into this the request's place on a replica, or its refusal.
-        self.reservation = self.accounting.estimate(rank, exchange.headers.get(b"x-session-id"))
+        self.reservation = self.accounting.estimate(priority, exchange.headers.get(b"x-session-id"))
         self.reservation.deferred = exchange.deferred
         split = model.split
         self.canary = None if split is None else CanaryRequest(model, split, request, self.reservation)
@@ -63,9 +63,21 @@ class RequestState:
 
     def for_fallback(self, model: Model) -> "RequestState":
         """The same request, from its start, on another model."""
-        tenant, began_at, rank = self.accounting.tenant, self.accounting.began_at, self.reservation.rank
+        tenant, began_at, priority = (
+            self.accounting.tenant,
+            self.accounting.began_at,
+            self.reservation.priority,
+        )
         state = RequestState(
-            model, self.exchange, self.request, tenant, rank, self.limits, self.relay.renamer, began_at, True
+            model,
+            self.exchange,
+            self.request,
+            tenant,
+            priority,
+            self.limits,
+            self.relay.renamer,
+            began_at,
+            True,
         )
         state.fallbacks, state.relay.recorder = self.fallbacks, self.relay.recorder
         state.accounting.rate_charge = self.accounting.rate_charge
@@ -101,7 +113,7 @@ class RequestState:
     def may_go_elsewhere(self, now: float) -> bool:
         """Whether the hosted provider or a fallback model would take it now, so that it need not wait."""
         if self.fallbacks is not None and not (self.model.admission.router.ready or self.exchange.started):
-            return self.fallbacks.has_ready_model(self.reservation.rank, now) or self.may_overflow(now)
+            return self.fallbacks.has_ready_model(self.reservation.priority, now) or self.may_overflow(now)
         return self.may_overflow(now)
 
     def may_overflow(self, now: float) -> bool:
@@ -111,7 +123,7 @@ class RequestState:
             return False
         if self.reservation.adapter is not None:
             return False
-        return provider.serves(self.request) and self.model.overflows(self.reservation.rank, now)
+        return provider.serves(self.request) and self.model.overflows(self.reservation.priority, now)
 
     def is_late(self, now: float) -> bool:
         return now - self.accounting.began_at > self.limits.request_time_s

@@ -78,7 +78,7 @@ def _review_on_replica(state: RequestState, attempt: Attempt, load: ReplicaLoad,
     advice = StallAction.STAY
     if not looks_fine(attempt, load, frozen_after_s):
         stalls = state.stalls = state.stalls or StallDetector(
-            state.reservation.rank, state.reservation.adapter
+            state.reservation.priority, state.reservation.adapter
         )
         advice = stalls.advise(attempt, load, _resumability(state), frozen_after_s, now)
     if advice is StallAction.SEEK and not state.seeking:

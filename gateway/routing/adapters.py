@@ -33,15 +33,15 @@ def max_loras(pool: Pool, load: ReplicaLoad) -> int:
     return load.replica.traits.max_loras or pool.max_loras
 
 
-def adapter_to_close(pool: Pool, load: ReplicaLoad, blocked: Reservation) -> str | None:
+def adapter_to_drain(pool: Pool, load: ReplicaLoad, blocked: Reservation) -> str | None:
     """If the blocked request lacks an adapter slot there: the adapter that should free one soonest."""
     if blocked.adapter is None:
         return None
     active = load.active_adapters()
     if blocked.adapter in active or len(active) < max_loras(pool, load):
         return None
-    if load.closed_adapter in active:
-        return load.closed_adapter
+    if load.draining_adapter in active:
+        return load.draining_adapter
     return min(active, key=lambda name: (load.adapters.get(name, 0), name))
 
 
@@ -59,7 +59,7 @@ class AdapterFilter(Filter):
         return (
             may_load
             and can_run_adapter(replica, reservation)
-            and reservation.adapter not in load.closed_elsewhere
+            and reservation.adapter not in load.draining_elsewhere
         )
 
 

@@ -94,11 +94,15 @@ class HoldBackFilter(Filter):
             return True
         adapter = reservation.adapter
         takes_no_adapter_slot = adapter is None or (
-            adapter != load.closed_adapter and adapter in load.adapters
+            adapter != load.draining_adapter and adapter in load.adapters
         )
-        if load.closed_adapter is not None and takes_no_adapter_slot:
+        if load.draining_adapter is not None and takes_no_adapter_slot:
             return True
         if blocked.avoid is not None:
             return False
         was_paused = reservation.deadline > 0
-        return reservation.rank <= blocked.rank if was_paused else reservation.rank < blocked.rank
+        return (
+            reservation.priority <= blocked.priority
+            if was_paused
+            else reservation.priority < blocked.priority
+        )

@@ -13,8 +13,8 @@ from model_units.cost import CostModel
 INTERACTIVE: Final = -1
 STANDARD: Final = 0
 BATCH: Final = 1
-RANKS: Final = {"interactive": INTERACTIVE, "standard": STANDARD, "batch": BATCH}
-CLASS_NAMES: Final = {rank: name for name, rank in RANKS.items()}
+PRIORITIES: Final = {"interactive": INTERACTIVE, "standard": STANDARD, "batch": BATCH}
+CLASS_NAMES: Final = {priority: name for name, priority in PRIORITIES.items()}
 
 WARM_UP_S: Final = 30.0
 _COLD_SPEED: Final = 0.25
@@ -45,7 +45,7 @@ class Reservation:
         sequences: int = 1,
         prompts: int = 1,  # among which the prompt tokens and the sequences are divided
         streaming: bool = True,
-        rank: int = STANDARD,
+        priority: int = STANDARD,
         tenant: str = "",
         weight: float = 1.0,
         prefix: Sequence[int] = (),  # hashes of the prompt's ever longer beginnings
@@ -57,7 +57,7 @@ class Reservation:
         self.prompt_tokens, self.output_tokens = prompt_tokens, output_tokens
         self.sequences, self.prompts, self.streaming = sequences, prompts, streaming
         self.kv_tokens = int(prompt_tokens + output_tokens * sequences)
-        self.rank, self.tenant, self.weight = rank, tenant, weight
+        self.priority, self.tenant, self.weight = priority, tenant, weight
         self.prefix, self.prefix_bytes, self.tokens_a_byte = prefix, prefix_bytes, tokens_a_byte
         self.session = session
 
@@ -167,10 +167,10 @@ class ReplicaLoad:
     idle_adapters: list[str] = field(
         default_factory=list
     )  # the last few to lose their last request, newest first
-    closed_adapter: str | None = (
+    draining_adapter: str | None = (
         None  # it gets no new requests here, so that a waiting one can have its place
     )
-    closed_elsewhere: frozenset[str] = frozenset()
+    draining_elsewhere: frozenset[str] = frozenset()
 
     # Running totals, from which a stream's mean batch and context follow.
     sequence_seconds: float = 0.0
@@ -216,7 +216,7 @@ class ReplicaLoad:
         if victims and self.fits_beside(sequences, kv_tokens, reservation):
             return victims
         for other in reversed(self.reservations):
-            if other.rank == BATCH and other not in victims and other.can_pause():
+            if other.priority == BATCH and other not in victims and other.can_pause():
                 victims.append(other)
                 sequences -= other.sequences
                 kv_tokens -= other.kv_tokens
@@ -231,7 +231,7 @@ class ReplicaLoad:
             if others and reservation.sequences > slots:
                 return 0 < (others + reservation.sequences) * self.kv_share <= slots
             return slots > 0
-        if reservation.rank == BATCH:
+        if reservation.priority == BATCH:
             slots -= max(1, slots // _BATCH_FREE_SHARE)
         if sequences + reservation.sequences > slots:
             return False

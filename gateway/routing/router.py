@@ -9,7 +9,7 @@ from typing import Final
 from fleet.pool import Pool
 from fleet.replica import Replica, State
 from gateway.kv_events.reported_cache import ReportedCaches
-from gateway.routing.adapters import AdapterFilter, AdapterScorer, AdapterSlotFilter, adapter_to_close
+from gateway.routing.adapters import AdapterFilter, AdapterScorer, AdapterSlotFilter, adapter_to_drain
 from gateway.routing.affinity import PrefixAffinity
 from gateway.routing.filters import (
     Filter,
@@ -31,7 +31,7 @@ _COLD: Final = (State.STARTING, State.RESTARTING, State.ASLEEP)
 
 def _urgency(reservation: Reservation) -> tuple[bool, int]:
     """The least goes first: an answer that has begun, and then the highest class."""
-    return reservation.avoid is None, reservation.rank
+    return reservation.avoid is None, reservation.priority
 
 
 class Router:
@@ -158,11 +158,11 @@ class Router:
         """The batch requests whose pausing would let it run there, or none if that cannot."""
         if not (all_allow(self._once_empty, load, reservation) and self._hold_back.allows(load, reservation)):
             return []
-        if adapter_to_close(self._pool, load, reservation) is None:
+        if adapter_to_drain(self._pool, load, reservation) is None:
             return load.batch_in_the_way(reservation, [])
         for adapter in load.adapters.keys() - load.adapters_elsewhere:
             users = [other for other in load.reservations if other.adapter == adapter]
-            if all(other.rank == BATCH and other.can_pause() for other in users):
+            if all(other.priority == BATCH and other.can_pause() for other in users):
                 return load.batch_in_the_way(reservation, users)
         return []
 
@@ -180,22 +180,22 @@ class Router:
                 held.load = min(loads, key=lambda load: self._work_in_the_way(load, reservation))
                 held.blocked = reservation
         if held.load is not None and held.blocked is not None:
-            held.load.closed_adapter = self._adapter_in_the_way(held.load, held.blocked)
+            held.load.draining_adapter = self._adapter_in_the_way(held.load, held.blocked)
 
     def stop_holding_back(self) -> None:
         if self._hold_back.load is not None:
-            self._hold_back.load.closed_adapter = None
+            self._hold_back.load.draining_adapter = None
         self._hold_back.blocked = self._hold_back.load = None
 
     def has_slot_for_others(self) -> bool:
         """Whether a replica that is not wholly held back has a free slot."""
         load = self._hold_back.load
-        return len(self._open) > (load is not None and load.open and load.closed_adapter is None)
+        return len(self._open) > (load is not None and load.open and load.draining_adapter is None)
 
     def _adapter_in_the_way(self, load: ReplicaLoad, blocked: Reservation) -> str | None:
         """None unless an adapter slot is all that it lacks there."""
         has_room = load.fits_beside(load.inflight, load.kv_tokens, blocked)
-        return adapter_to_close(self._pool, load, blocked) if has_room else None
+        return adapter_to_drain(self._pool, load, blocked) if has_room else None
 
     def _work_in_the_way(self, load: ReplicaLoad, blocked: Reservation) -> tuple[float, str, int]:
         adapter, units = self._adapter_in_the_way(load, blocked), load.units

@@ -10,7 +10,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from fleet.endpoint import PROBE_RANK
+from fleet.endpoint import PROBE_PRIORITY
 from loadtests.engine import kv_transfer
 from loadtests.engine.answers import ChoiceState
 from loadtests.engine.generation import Generation
@@ -77,7 +77,7 @@ class EngineCore:
         params = generation.params
         if generation not in self.active:
             generation.on_drop.append(self._drop)
-        if params.priority == PROBE_RANK:
+        if params.priority == PROBE_PRIORITY:
             self._probes.add(generation)
         jobs = [self._job(generation, choice) for choice in choices]
         self.active.setdefault(generation, []).extend(jobs)

@@ -8,7 +8,7 @@ no data-parallel rank, so the server chooses one.
 
 from dataclasses import dataclass
 
-from fleet.endpoint import PROBE_RANK
+from fleet.endpoint import PROBE_PRIORITY
 from loadtests.simulation.counts import SimulationCounts
 from loadtests.simulation.machine import START_UP_S, SimulatedMachine
 from loadtests.simulation.simulator import Simulator
@@ -16,7 +16,11 @@ from model_units.batching import Job
 
 PERIOD_S = 10.0
 _FAILURES = 3
-KUBELET_PROBES: dict[str, int | None] = {"health": None, "generation": 0, "priority_generation": PROBE_RANK}
+KUBELET_PROBES: dict[str, int | None] = {
+    "health": None,
+    "generation": 0,
+    "priority_generation": PROBE_PRIORITY,
+}
 """The priority of each one's one-token generation, or None for GET /health."""
 
 

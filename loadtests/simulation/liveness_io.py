@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from fleet.endpoint import PROBE_RANK
+from fleet.endpoint import PROBE_PRIORITY
 from fleet.known_answer import KnownAnswer
 from fleet.pool import Pool
 from fleet.replica import Replica, State
@@ -159,7 +159,7 @@ class SimulatedLivenessIO:
         then: Callable[[list[ProbeOutcome]], None],
     ) -> None:
         """Sends one request for each entry of `dp_ranks`, and calls `then` when all have ended."""
-        waiting = {Job(*_TOKENS[kind], priority=PROBE_RANK): dp_rank for dp_rank in dp_ranks}
+        waiting = {Job(*_TOKENS[kind], priority=PROBE_PRIORITY): dp_rank for dp_rank in dp_ranks}
         outcomes: list[ProbeOutcome] = []
 
         def reply(job: Job, outcome: ProbeOutcome) -> None:

@@ -8,7 +8,7 @@ from time import monotonic
 import httpx
 import psutil
 
-from gateway.routing.reservation import RANKS
+from gateway.routing.reservation import PRIORITIES
 from loadtests.gateways import OURS, StartedGateway, running_gateway
 from loadtests.load.answer_checks import exact_flaw
 from loadtests.load.bodies import KINDS, prompt, request_of_kind
@@ -53,7 +53,7 @@ async def _send_traffic(result: SoakResult, gateway: StartedGateway, rate: float
         path, body = request_of_kind(rng.choice(KINDS), MODEL, rng.choice(prompts), rng.randint(1, 120))
         headers = {
             "authorization": f"Bearer {rng.choice(KEYS)}",
-            "x-tidegate-priority": rng.choice(list(RANKS)),
+            "x-tidegate-priority": rng.choice(list(PRIORITIES)),
         }
         patience_s = rng.expovariate(2) if rng.random() < _CANCELLED_SHARE else None
         try:

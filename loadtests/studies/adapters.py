@@ -13,7 +13,7 @@ from loadtests.studies.routing import REPLICAS, SLOTS, quantile
 from loadtests.studies.tidegate_balancer import TidegateBalancer
 from model_units.profile import Profile
 
-ADAPTERS = [f"adapter-{rank}" for rank in range(1, 201)]  # the most popular first
+ADAPTERS = [f"adapter-{place}" for place in range(1, 201)]  # the most popular first
 _RARE = frozenset(ADAPTERS[len(ADAPTERS) // 2 :])
 
 
@@ -33,7 +33,7 @@ class AdapterResult:
 def compare(profile: Profile, max_loras: int, load: float, seed: int, requests: int = 6000) -> AdapterResult:
     """`load` is a share of what the fleet could serve with no adapters. Every replica has them all loaded."""
     rng, per_s = random.Random(seed), load * REPLICAS * requests_per_s(profile, SLOTS - 1, CHAT)
-    adapters = rng.choices(ADAPTERS, [1 / rank for rank in range(1, len(ADAPTERS) + 1)], k=requests)  # Zipf
+    adapters = rng.choices(ADAPTERS, [1 / place for place in range(1, len(ADAPTERS) + 1)], k=requests)  # Zipf
     arrivals = itertools.islice(CHAT.calls(per_s, f"{seed} adapters"), requests)
     calls = [replace(call, adapter=adapter) for call, adapter in zip(arrivals, adapters, strict=True)]
     settings = ServingSettings.model_validate({"adapters": {name: f"/{name}" for name in ADAPTERS}})

@@ -26,7 +26,7 @@ class StudyRequest:
     bytes_per_token: float = 4.0
     blocks: Sequence[int] = ()
     tenant: str = ""
-    rank: int = STANDARD
+    priority: int = STANDARD
     streaming: bool = True
     adapter: str | None = None
 
@@ -70,7 +70,7 @@ class SimulatedFleet:
         job = Job(
             call.input_tokens + generated,
             call.output_tokens - generated,
-            call.rank,
+            call.priority,
             blocks,
             call,
             call.adapter,

@@ -28,7 +28,7 @@ class PoissonTraffic:
     input_tokens: int = 1000
     output_tokens: int = 200
     tenant: str = ""
-    rank: int = STANDARD
+    priority: int = STANDARD
     streaming: bool = True
 
     def calls(self, per_s: float, seed: str) -> Iterator[StudyRequest]:
@@ -39,7 +39,7 @@ class PoissonTraffic:
                 round(mean * rng.uniform(0.5, 1.5)) for mean in (self.input_tokens, self.output_tokens)
             )
             density = rng.uniform(3, 4)
-            yield StudyRequest(at, prompt, output, density, (), self.tenant, self.rank, self.streaming)
+            yield StudyRequest(at, prompt, output, density, (), self.tenant, self.priority, self.streaming)
 
 
 CHAT, SUMMARIES, SHORT = PoissonTraffic(), PoissonTraffic(4000, 20), PoissonTraffic(100, 200)
@@ -80,9 +80,12 @@ class OverloadStudy:
     def batch_flood(self) -> BatchFloodResult:
         """Batch work at 10 times the fleet's capacity, and interactive requests at a fifth of it."""
         capacity = self.capacity(CHAT)
-        loads = {replace(CHAT, rank=BATCH): 10 * capacity, replace(CHAT, rank=INTERACTIVE): capacity / 5}
+        loads = {
+            replace(CHAT, priority=BATCH): 10 * capacity,
+            replace(CHAT, priority=INTERACTIVE): capacity / 5,
+        }
         calls, engines = self._run(loads, length_s := self.requests / capacity)
-        urgent = [call for call in _arrived(calls, length_s) if call.rank == INTERACTIVE]
+        urgent = [call for call in _arrived(calls, length_s) if call.priority == INTERACTIVE]
         running = fmean(count for at, count in engines.running if at > SETTLING * length_s)
         return BatchFloodResult(
             quantile((call.admitted_at - call.at for call in urgent), 0.99),

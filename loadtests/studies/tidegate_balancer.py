@@ -98,7 +98,7 @@ class TidegateBalancer:
         accounting = RequestAccounting(
             self.model, parse(_CHAT, self._body(call)), self._tenant(call.tenant), now
         )
-        reservation = accounting.estimate(call.rank)
+        reservation = accounting.estimate(call.priority)
         reservation.notify = lambda: self._notified.append(call)
         self._requests[call] = _AdmittedCall(accounting, reservation)
         self.model.admission.offer(reservation, now)

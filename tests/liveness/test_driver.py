@@ -10,7 +10,7 @@ import httpx
 import pytest
 import trustme
 
-from fleet.endpoint import PROBE_RANK, Endpoint
+from fleet.endpoint import PROBE_PRIORITY, Endpoint
 from fleet.flags import Flag
 from fleet.journal import Journal
 from fleet.pool import Pool
@@ -105,7 +105,7 @@ async def test_it_learns_a_replicas_traits_through_one_slot(rigs):
     beginnings = [prompt[:40] for prompt in prompts if len(prompt) > 200]
     assert len(set(beginnings)) == len(beginnings) > 0, "no cache could help"
     assert {request.body["priority"] for request in server.received if "derender" not in request.path} == {
-        PROBE_RANK
+        PROBE_PRIORITY
     }
 
 

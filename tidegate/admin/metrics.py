@@ -91,11 +91,11 @@ class Metrics:
 
     def _traffic(self) -> Iterator[Metric]:
         stats = {name: served.model.stats for name, served in self._service.models.items()}
-        no_requests = {(rank, OK): 0 for rank in CLASS_NAMES}
+        no_requests = {(priority, OK): 0 for priority in CLASS_NAMES}
         ended = (
-            ((name, CLASS_NAMES[rank], outcome), count)
+            ((name, CLASS_NAMES[priority], outcome), count)
             for name, each in stats.items()
-            for (rank, outcome), count in (no_requests | each.requests).items()
+            for (priority, outcome), count in (no_requests | each.requests).items()
         )
         about = (
             "Ended requests. An outcome is ok, client_error, client_left, replica_error, an error's code, "
@@ -149,9 +149,9 @@ class Metrics:
         about = "Requests by whether their first token was on_time, late or unknown. A refused one is late."
         yield counter("first_tokens", about, "model verdict", verdicts)
         queued = (
-            ((name, CLASS_NAMES[rank]), queue.count)
+            ((name, CLASS_NAMES[priority]), queue.count)
             for name, served in models.items()
-            for rank, queue in served.model.admission.queues.items()
+            for priority, queue in served.model.admission.queues.items()
         )
         yield gauge("queued_requests", "Requests that are waiting for a slot.", "model priority", queued)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fleet.endpoint import PROBE_RANK
+from fleet.endpoint import PROBE_PRIORITY
 from liveness.health_state import ProbeOutcome
 from liveness.probes.client import ProbeReply
 from liveness.probes.progress import read_progress
@@ -49,7 +49,7 @@ async def check_replica(client: ReplicaClient, fill: bool) -> list[Check]:
     findings += [await _continuation(client), await try_scale_out(client)]
     if owner == "vllm" and not client.command_is_known:
         findings.append(SHUTDOWN_TIMEOUT_UNKNOWN)
-    priority = client.endpoint.priority(PROBE_RANK)
+    priority = client.endpoint.priority(PROBE_PRIORITY)
     ranked = await client.post(route.path, route.body(_TEXT, 1) | {"priority": priority})
     refuses = ranked.outcome is not ProbeOutcome.ANSWERED and b"priority" in ranked.body.lower()
     client = replace(client, takes_priority=not refuses)

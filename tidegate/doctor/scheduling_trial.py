@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fleet.endpoint import PROBE_RANK
+from fleet.endpoint import PROBE_PRIORITY
 from liveness.health_state import ProbeOutcome
 from liveness.probes.client import ProbeReply
 from liveness.probes.routes import COMPLETION
@@ -106,7 +106,7 @@ class _Trial:
 
     async def probe_goes_first(self, full: _Load) -> bool:
         """Whether the one free slot goes to the probe, though other requests were queued before it."""
-        probe = self._send(1, PROBE_RANK)
+        probe = self._send(1, PROBE_PRIORITY)
         await self._settled(lambda load: probe.done() or load.waiting == full.waiting + 1)
         self._fillers.pop(0).cancel()
         await self._settled(lambda load: probe.done() or load.waiting == full.waiting)
@@ -119,10 +119,10 @@ class _Trial:
             request.cancel()
         await asyncio.gather(*self._sent, return_exceptions=True)
 
-    def _send(self, tokens: int, rank: int) -> asyncio.Task[ProbeReply]:
+    def _send(self, tokens: int, priority: int) -> asyncio.Task[ProbeReply]:
         body = COMPLETION.body("1", tokens) | {"ignore_eos": True}
         if self._client.takes_priority:
-            body["priority"] = self._client.endpoint.priority(rank)
+            body["priority"] = self._client.endpoint.priority(priority)
         self._sent.append(asyncio.create_task(self._client.post(COMPLETION.path, body, self._headers)))
         return self._sent[-1]
 

@@ -38,7 +38,7 @@ class PeerLoad(Struct, rename={"suspects": "doubts"}):
     odd_output_at: float = 0.0
     suspects: bool = False
     adapters: list[str] = []  # that its requests use
-    closed_adapter: str | None = None  # nobody should send more for it, since a request waits for its slot
+    draining_adapter: str | None = None  # nobody should send more for it, since a request waits for its slot
     loads_adapter: bool = False
 
 

@@ -127,7 +127,7 @@ class SharedModel:
             replace(pool.demand),
             self._slot_demand.want,
             {name: shared.load(pool.following) for name, shared in self._loads.items()},
-            {CLASS_NAMES[rank]: queue.count for rank, queue in self._admission.queues.items()},
+            {CLASS_NAMES[priority]: queue.count for priority, queue in self._admission.queues.items()},
             readings.counters(self.served.model),
             self._placements(),
             None if pool.following else self._fleet_status(),
@@ -161,9 +161,9 @@ class SharedModel:
     def _share_slots(self, others: Mapping[str, ModelUpdate], now: float) -> None:
         pool, membership = self._pool, self._membership
         ready = {
-            name: rank.replica
+            name: ours.replica
             for name in sorted(self._loads)
-            if (rank := self._loads[name].replica_load).replica.serves_on(rank.dp_rank)
+            if (ours := self._loads[name].replica_load).replica.serves_on(ours.dp_rank)
         }
         wants = {name: update.want for name, update in others.items()} | {
             membership.name: self._slot_demand.want

@@ -55,8 +55,8 @@ class SharedReplica:
         replica_load.inflight_elsewhere = sum(load.inflight for load in others)
         replica_load.units_elsewhere = sum(load.units for load in others)
         replica_load.adapters_elsewhere = frozenset(name for load in others for name in load.adapters)
-        replica_load.closed_elsewhere = frozenset(
-            load.closed_adapter for load in others if load.closed_adapter
+        replica_load.draining_elsewhere = frozenset(
+            load.draining_adapter for load in others if load.draining_adapter
         )
         if not replica_load.dp_rank:  # call it for each rank in order
             replica.adapters.loading_elsewhere = any(load.loads_adapter for load in others)
@@ -91,7 +91,7 @@ class SharedReplica:
             and not replica.healthy
             and not replica_load.dp_rank,
             adapters=list(replica_load.adapters),
-            closed_adapter=replica_load.closed_adapter,
+            draining_adapter=replica_load.draining_adapter,
             loads_adapter=replica.adapters.loading > 0,
         )
 

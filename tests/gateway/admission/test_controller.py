@@ -44,7 +44,7 @@ def test_a_request_waits_for_kv_room_as_well_as_for_a_slot():
 def test_classes_go_in_order():
     admission = controller(slots=2)
     running = offer(admission)
-    waiting = [offer(admission, rank=rank) for rank in (BATCH, STANDARD, INTERACTIVE)]
+    waiting = [offer(admission, priority=priority) for priority in (BATCH, STANDARD, INTERACTIVE)]
     for reservation in reversed(waiting):
         admission.settle(running, 0.1, WARM)
         assert reservation.load and placed(waiting) == 1
@@ -53,9 +53,9 @@ def test_classes_go_in_order():
 
 def test_batch_work_is_paused_for_others_and_goes_on_before_newer_batch_work():
     admission = controller()
-    batch = [offer(admission, rank=BATCH) for _ in range(10)]
+    batch = [offer(admission, priority=BATCH) for _ in range(10)]
     batch[5].can_pause = lambda: False
-    urgent = [offer(admission, rank=INTERACTIVE) for _ in range(2)]
+    urgent = [offer(admission, priority=INTERACTIVE) for _ in range(2)]
     assert placed(urgent) == 2
     assert [reservation.load is not None for reservation in batch[3:7]] == [True, False, True, False]
     for reservation in urgent:
@@ -91,7 +91,7 @@ def test_tenants_share_by_weight_in_units(greedy, share):
 def test_a_full_queue_sheds_the_lowest_class_and_then_the_longest_line():
     admission = controller(slots=2, size=4)
     offer(admission)
-    batch = offer(admission, rank=BATCH)
+    batch = offer(admission, priority=BATCH)
     flood = [offer(admission, tenant="flood") for _ in range(5)]
     other = offer(admission, tenant="other")
     assert batch.refusal.status == 429 and other.refusal is None
@@ -116,7 +116,7 @@ def test_with_a_latency_target_what_would_miss_it_is_shed_at_once():
     assert [reservation.refusal and reservation.refusal.code for reservation in reservations] == [
         None
     ] * 4 + ["over_latency_target"] * 6
-    assert offer(admission, prompt=10_000, rank=BATCH).refusal is None
+    assert offer(admission, prompt=10_000, priority=BATCH).refusal is None
     for read, reservation in enumerate(reservations[:4], 1):
         assert reservation.load
         admission.first_token(reservation, WARM + read * 0.2)
@@ -167,7 +167,7 @@ class World:
 
     def offer(self, n):
         reservation = Reservation(
-            1 + n % 9000, n % 300, 1 + n % 7 // 5 * 3, rank=n % 3 - 1, tenant=str(n % 4)
+            1 + n % 9000, n % 300, 1 + n % 7 // 5 * 3, priority=n % 3 - 1, tenant=str(n % 4)
         )
         units = reservation.price(self.admission.cost)
         if self.quota.reserve(units, self.now) is None:

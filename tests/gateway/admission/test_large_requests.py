@@ -26,10 +26,10 @@ def lightly_used(slots=256, **queue):
 @pytest.mark.parametrize("count", [1, 200])
 @pytest.mark.parametrize("tenant", ["large", "other"])
 @pytest.mark.parametrize("rank", [INTERACTIVE, STANDARD])
-def test_requests_that_do_not_fit_hold_back_one_replica_between_them(large, count, tenant, rank):
+def test_requests_that_do_not_fit_hold_back_one_replica_between_them(large, count, tenant, priority):
     admission, _ = lightly_used()
-    waiting = [offer(admission, tenant="large", rank=rank, **large) for _ in range(count)]
-    others = [offer(admission, tenant=tenant, rank=lower) for lower in (STANDARD, BATCH) * 10]
+    waiting = [offer(admission, tenant="large", priority=priority, **large) for _ in range(count)]
+    others = [offer(admission, tenant=tenant, priority=lower) for lower in (STANDARD, BATCH) * 10]
     assert not any(reservation.load for reservation in waiting)
     assert all(other.load for other in others) and len({other.load for other in others}) == 2
 

@@ -18,8 +18,8 @@ def admission_for(replicas, max_loras):
     return admission
 
 
-def offer(admission, adapter, rank=STANDARD):
-    reservation = Reservation(100, 100, rank=rank)
+def offer(admission, adapter, priority=STANDARD):
+    reservation = Reservation(100, 100, priority=priority)
     reservation.adapter, reservation.loads_adapter = adapter, True
     admission.offer(reservation, 100.0)
     return reservation
@@ -59,7 +59,7 @@ def test_no_replica_ever_runs_too_many_adapters_and_everyone_is_served():
             admission.settle(ended, 1.0, 100.0)
         assert all(len(load.adapters) <= 2 for load in admission.router.all_loads())
     assert open_requests == []
-    assert all(not load.adapters and load.closed_adapter is None for load in admission.router.all_loads())
+    assert all(not load.adapters and load.draining_adapter is None for load in admission.router.all_loads())
 
 
 def test_a_cut_answer_gets_an_adapter_slot_from_a_busy_adapter():
@@ -82,7 +82,7 @@ def test_an_adapter_with_only_batch_requests_gives_up_its_slot_at_once():
 
 def test_an_adapter_that_another_gateway_drains_holds_nothing_back_here():
     admission = admission_for(replicas=1, max_loras=1)
-    offer(admission, "a").load.closed_elsewhere = frozenset({"a"})
+    offer(admission, "a").load.draining_elsewhere = frozenset({"a"})
     assert offer(admission, "a").load is None
     assert offer(admission, None).load is not None
 

@@ -76,9 +76,8 @@ async def test_a_trace_goes_through_tidegate_over_sockets():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sglang-router", "vllm-router", "vllm-router-kv-events"])
-async def test_a_rival_sees_the_prompt_of_a_chat(name):
-    if not gateways.installed(SETUPS[name].gateway):
-        pytest.skip("only the benchmark needs it, and .ci/install-peers installs it")
+async def test_a_rival_sees_the_prompt_of_a_chat(name, need):
+    need(gateways.installed(SETUPS[name].gateway), f"{name} is not installed: run .ci/install-peers")
     rng = random.Random(1)
     async with (
         running_router(SETUPS[name], PROFILE, gateways.PEERS_DIR) as router,
