@@ -44,8 +44,11 @@ def follow_silence(
     if health.ping.in_flight and now - health.ping.sent_at >= settings.max_silence_s * _HEALTH_WITHIN:
         silence.block(health.ping.sent_at)
     replica.api_blocked = silence.blocked_since is not None
-    if now - silence.noticed_at <= 2 * _OVERTAKING_S:
-        needed_s = _allowance_s(replica, health, life_at, sent_by=silence.noticed_at + _OVERTAKING_S)
+    began_by = silence.noticed_at
+    if health.judges_by_counters(replica) and health.progress_at <= began_by:
+        began_by = max(began_by, replica.last_life)  # with no page since, that life may be this rank's
+    if now - began_by <= 2 * _OVERTAKING_S:
+        needed_s = _allowance_s(replica, health, life_at, sent_by=began_by + _OVERTAKING_S)
         silence.allowance_s = max(silence.allowance_s, needed_s)
     if replica.traits.takes_dp_rank:
         _follow_other_ranks(replica, health, silence, now)

@@ -85,6 +85,15 @@ def test_lost_scrapes_do_not_make_a_working_replica_suspect():
     assert not rig.events("suspect")
 
 
+def test_a_long_prompt_that_comes_just_after_the_last_scrape_has_its_allowance():
+    rig = busy_with_unnamed_ranks()
+    rig.fake.loses_scrapes = True
+    rig.run(7)
+    rig.send(rig.replica, 100_000)
+    rig.hang()
+    assert rig.until(State.SUSPECT) > 50
+
+
 def test_a_frozen_replica_is_killed_without_its_metrics():
     rig = busy_with_unnamed_ranks()
     rig.fake.loses_scrapes = True
