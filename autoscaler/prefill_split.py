@@ -53,7 +53,7 @@ def busiest_mix(trace: Trace, profile: Profile) -> RequestMix:
     """The traffic of its busiest minutes or row of rates. The trace must have lengths."""
     assert trace.input_tokens is not None and trace.output_tokens is not None
     inputs, outputs = trace.input_tokens.astype(float), trace.output_tokens.astype(float)
-    units = cast(Floats, profile.cost_model(profile.batch).units(cast(float, inputs), cast(float, outputs)))
+    units = np.vectorize(profile.cost_model(profile.batch).units, otypes=[float])(inputs, outputs)
     if isinstance(trace, RequestTrace):
         ends = np.searchsorted(trace.time_s, trace.time_s + BUSIEST_S, "right")
         done = np.append(0.0, np.cumsum(units))

@@ -22,9 +22,9 @@ def placed(reservations):
         (1, {}, 1),
         (8, {"sequences": 3}, 2),
         (8, {"sequences": 50}, 1),
-        (8, {"rank": BATCH}, 6),
-        (64, {"rank": BATCH}, 60),
-        (2, {"rank": BATCH}, 1),
+        (8, {"priority": BATCH}, 6),
+        (64, {"priority": BATCH}, 60),
+        (2, {"priority": BATCH}, 1),
     ],
 )
 def test_how_many_run_at_once(slots, fields, running):

@@ -25,7 +25,7 @@ def lightly_used(slots=256, **queue):
 @each_large
 @pytest.mark.parametrize("count", [1, 200])
 @pytest.mark.parametrize("tenant", ["large", "other"])
-@pytest.mark.parametrize("rank", [INTERACTIVE, STANDARD])
+@pytest.mark.parametrize("priority", [INTERACTIVE, STANDARD])
 def test_requests_that_do_not_fit_hold_back_one_replica_between_them(large, count, tenant, priority):
     admission, _ = lightly_used()
     waiting = [offer(admission, tenant="large", priority=priority, **large) for _ in range(count)]
