@@ -208,12 +208,16 @@ class AdmissionController:
 
     def _place_moving(self, reservations: list[Reservation], now: float) -> None:
         misses = 0
+        lacking_slots: set[str | None] = set()  # adapters
         for reservation in reservations:
-            if not self._place(reservation, now):
-                misses += 1
-                if reservation.adapter is not None and self.router.has_free_slot:
-                    self.router.hold_back_for(reservation)
-            if misses and (misses >= _MOST_MISSES or not self.router.has_free_slot):
+            if reservation.adapter in lacking_slots or self._place(reservation, now):
+                continue
+            if not self.router.has_free_slot:
+                return
+            if reservation.adapter is not None:
+                lacking_slots.add(reservation.adapter)
+                self.router.hold_back_for(reservation)
+            elif (misses := misses + 1) >= _MOST_MISSES:
                 return
 
     def _place_queued(self, queue: FairQueue, now: float) -> bool:
@@ -320,7 +324,8 @@ class AdmissionController:
         for reservation in list(self._waiting.paused):
             if not self.router.has_free_slot or self._paced(reservation, now):
                 return
-            self._place(reservation, now)
+            if not self._place(reservation, now) and reservation.adapter is not None:
+                self.router.hold_back_for(reservation)
 
     def _assign(self, reservation: Reservation, load: ReplicaLoad, now: float) -> None:
         load.reserve(reservation, now)

@@ -49,9 +49,12 @@ class KvTransfer:
         load = self._load
         unread_tokens = sum(each.prompt_tokens for each in load.reservations if not each.first_token_at)
         deadline = monotonic() + load.longest_prefill_s(unread_tokens) + _SPARE_S
+        expected_at = load.prefill_until
         while load.finishes_requests and monotonic() < deadline and not self._call.done():
-            if not self.replica.api_blocked:  # or else its reply may be made, and held up
-                self._leased_from = monotonic()
+            # A reply that is late may have been made long ago, and held up on its way.
+            if self.replica.api_blocked:
+                expected_at = self._leased_from
+            self._leased_from = max(self._leased_from, min(monotonic(), expected_at))
             await asyncio.wait([self._call], timeout=REVIEW_EVERY_S)
         if self._call.done():
             self._call.result()

@@ -28,7 +28,10 @@ async def require_adapter(state: RequestState, load: ReplicaLoad, name: str) -> 
 async def explain_not_found(state: RequestState, load: ReplicaLoad, name: str) -> AttemptResult | None:
     """After a 404. The adapter may have been unloaded, or lost in a restart that was too quick to be seen."""
     await state.model.adapter_client.read_list(load.replica)
-    if name in load.replica.adapters.paths:
+    retried = any(result.ending is Ending.NO_ADAPTER for result in state.results)
+    if (
+        retried and name in load.replica.adapters.paths
+    ):  # the first time, another request may have reloaded it
         return None
     if isinstance(answer := state.relay.answer, ChoicesAnswer):
         answer.failed_trials.clear()

@@ -26,7 +26,11 @@ from gateway.side_calls import SideCalls
 
 async def call_with_adapter(state: RequestState, load: ReplicaLoad, adapter: str) -> AttemptResult:
     result = await require_adapter(state, load, adapter) or await call_replica(state, load)
-    return (await explain_not_found(state, load, adapter) or result) if result.status == 404 else result
+    return (
+        (await explain_not_found(state, load, adapter) or result)
+        if result.status == 404 and result.ending is not Ending.WRONG_FORM
+        else result
+    )
 
 
 async def call_replica(state: RequestState, load: ReplicaLoad) -> AttemptResult:

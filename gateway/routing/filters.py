@@ -1,7 +1,7 @@
 """Filters: each rules out, for one reason, replicas that a request may not go to."""
 
 from fleet.pool import Pool
-from gateway.routing.reservation import ReplicaLoad, Reservation
+from gateway.routing.reservation import BATCH, ReplicaLoad, Reservation
 
 
 class Filter:
@@ -98,7 +98,7 @@ class HoldBackFilter(Filter):
         )
         if load.draining_adapter is not None and takes_no_adapter_slot:
             return True
-        if blocked.avoid is not None:
+        if blocked.avoid is not None and blocked.priority != BATCH:
             return False
         was_paused = reservation.deadline > 0
         return (

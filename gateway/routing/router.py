@@ -29,9 +29,9 @@ _SAMPLE: Final = 12  # in a larger fleet, the best of this many is as good as th
 _COLD: Final = (State.STARTING, State.RESTARTING, State.ASLEEP)
 
 
-def _urgency(reservation: Reservation) -> tuple[bool, int]:
-    """The least goes first: an answer that has begun, and then the highest class."""
-    return reservation.avoid is None, reservation.priority
+def _urgency(reservation: Reservation) -> tuple[bool, bool, int]:
+    """The least goes first. Batch work is last, and otherwise an answer that has begun is first."""
+    return reservation.priority == BATCH, reservation.avoid is None, reservation.priority
 
 
 class Router:
@@ -169,12 +169,10 @@ class Router:
     def hold_back_for(self, reservation: Reservation) -> None:
         """Only one replica is held back at a time, for the first of the most urgent requests."""
         held = self._hold_back
-        if held.load and held.blocked and not all_allow(self._once_empty, held.load, held.blocked):
+        if held.load and held.blocked and not self._may_hold_back(held.load, held.blocked):
             self.stop_holding_back()
         if held.blocked is None or _urgency(reservation) < _urgency(held.blocked):
-            loads = [
-                load for load in self.ready if load.slots and all_allow(self._once_empty, load, reservation)
-            ]
+            loads = [load for load in self.ready if self._may_hold_back(load, reservation)]
             if loads:
                 self.stop_holding_back()
                 held.load = min(loads, key=lambda load: self._work_in_the_way(load, reservation))
@@ -191,6 +189,12 @@ class Router:
         """Whether a replica that is not wholly held back has a free slot."""
         load = self._hold_back.load
         return len(self._open) > (load is not None and load.open and load.draining_adapter is None)
+
+    def _may_hold_back(self, load: ReplicaLoad, blocked: Reservation) -> bool:
+        """A request that has run before is first in line for any room, and may lack only an adapter slot."""
+        if not (load.slots and all_allow(self._once_empty, load, blocked)):
+            return False
+        return not blocked.deadline or self._adapter_in_the_way(load, blocked) is not None
 
     def _adapter_in_the_way(self, load: ReplicaLoad, blocked: Reservation) -> str | None:
         """None unless an adapter slot is all that it lacks there."""

@@ -90,6 +90,19 @@ async def test_an_adapter_that_a_replica_has_lost_is_loaded_again(tmp_path):
         assert text_of(await run.http.post(CHAT, json=body)) == right_answer(body)
 
 
+async def test_a_404_is_retried_though_another_request_has_loaded_the_adapter_again(tmp_path):
+    async with serving(tmp_path, adapters=PATHS) as run:
+        body, client = chat(model="legal"), run.service.gateway.models["sim"].adapter_client
+        await run.http.post(CHAT, json=body)
+        await tell(run.servers[0], "unload", lora_name="legal")
+
+        async def read_after_another_has_reloaded_it(replica):
+            await tell(run.servers[0], "load", lora_name="legal", lora_path=PATHS["legal"], load_inplace=True)
+
+        client.read_list = read_after_another_has_reloaded_it
+        assert text_of(await run.http.post(CHAT, json=body)) == right_answer(body)
+
+
 async def test_a_cut_answer_goes_on_with_its_adapter_on_a_replica_that_lacked_it(tmp_path):
     async with (
         serving(tmp_path, replicas=2, server={"speed": 1}, adapters=PATHS) as run,
@@ -138,6 +151,8 @@ async def test_a_name_that_replicas_have_from_different_paths_is_served_from_one
     async with serving(tmp_path, replicas=3) as run:
         for server, path in zip(run.servers, (PATHS["legal"], "/other", PATHS["legal"]), strict=True):
             await tell(server, "load", lora_name="legal", lora_path=path)
+        for replica in run.pool.replicas.values():
+            await run.service.gateway.models["sim"].adapter_client.read_list(replica)
         await until(lambda: all(replica.adapters.paths for replica in run.pool.replicas.values()))
         bodies = [chat(f"Question {number}", model="legal") for number in range(9)]
         assert [text_of(await run.http.post(CHAT, json=body)) for body in bodies] == list(

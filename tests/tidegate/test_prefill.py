@@ -132,6 +132,17 @@ async def test_a_request_that_a_live_decode_replica_does_not_take_is_withdrawn_w
         assert "transferred" not in outcomes(run)
 
 
+async def test_blocks_whose_reply_comes_long_after_it_was_due_are_not_used(tmp_path):
+    async with split(tmp_path) as run:
+        run.model.kv_transfer = run.model.kv_transfer.model_copy(update={"kv_lease_s": 1.0})
+        take, later = run.prefill._answer, asyncio.get_running_loop().call_later
+        run.prefill._answer = lambda seen, session: later(
+            1.5 * (LONG.encode() in seen.raw), take, seen, session
+        )
+        assert await answer(run, chat(LONG), stream=True) == right_answer(chat(LONG))
+        assert outcomes(run) == {"prefill_failed": 1}
+
+
 async def test_the_answer_goes_on_when_its_decode_replica_dies(tmp_path):
     async with split(tmp_path, decoders=2, decode={"speed": 1}) as run:
         body, texts = chat(LONG, max_tokens=100), []

@@ -111,7 +111,7 @@ def _owner(logged: str, title: str, config: Config | None, renames: Mapping[str,
     # LiteLLM puts its provider's name first, as in hosted_vllm/chat.
     for name in (logged, logged.removeprefix("hosted_vllm/").removeprefix("openai/")):
         for model, settings in config.models.items():
-            if name == model or name in settings.aliases:
+            if name == model or name in settings.aliases or name in settings.adapters:
                 return model if settings.replicas else None
         served = [model for model in candidates if config.models[model].served_name == name]
         if len(served) > 1:

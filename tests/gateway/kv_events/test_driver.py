@@ -376,6 +376,8 @@ async def test_either_roles_events_count_even_with_one_decode_replica(tmp_path, 
             model, body = run.service.gateway.models["sim"], chat(text("a", 5000))
             server, role = (decode, model) if holder == "decode" else (prefill, model.prefill)
             router, publisher = role.admission.router, server.cores[0].publisher
+            replicas = [*model.pool.replicas.values(), *model.prefill.pool.replicas.values()]
+            await until(lambda: all(replica.vouched_at for replica in replicas))  # or they are not paired
             await directly(server, body)
             [rank] = (await until(router.reported.usable)).values()
             await until(lambda: model.kv_events.live and rank._next == publisher._sequence)

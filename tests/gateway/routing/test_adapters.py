@@ -93,3 +93,35 @@ def test_the_base_model_passes_any_number_that_wait_for_an_adapter_slot():
     waiting, base = [offer(admission, "b") for _ in range(30)], offer(admission, None)
     admission.settle(running[-1], 1.0, 101.0)
     assert base.load is not None and not any(each.load for each in waiting)
+
+
+def cut_off(admission, replica):
+    [load] = admission.router.loads[replica]
+    admission.pool.move(replica, State.DOWN, "it died", 100.0)
+    for reservation in list(load.reservations):
+        reservation.avoid = replica
+        admission.requeue(reservation, 400.0, 100.0)
+
+
+def test_cut_batch_requests_hold_no_replica_back_from_a_higher_class():
+    admission = admission_for(replicas=2, max_loras=1)
+    first, *_ = [offer(admission, "a", BATCH) for _ in range(28)]
+    cut_off(admission, first.load.replica)
+    assert offer(admission, None).load is not None
+
+
+def test_a_paused_adapter_gets_its_slot_back_from_later_batch_requests():
+    admission = admission_for(replicas=1, max_loras=1)
+    paused, urgent, later = offer(admission, "a", BATCH), offer(admission, "b"), offer(admission, "b", BATCH)
+    admission.settle(urgent, 1.0, 101.0)
+    assert paused.load is not None and later.load is None
+
+
+def test_a_cut_answer_of_the_base_model_passes_any_number_that_lack_an_adapter_slot():
+    admission = admission_for(replicas=1, max_loras=1)
+    offer(admission, "a")
+    cut = [Reservation(100, 100) for _ in range(31)]
+    for reservation in cut:
+        reservation.adapter, reservation.loads_adapter = None if reservation is cut[-1] else "b", True
+        admission.requeue(reservation, 400.0, 100.0)
+    assert [each.load is not None for each in cut] == [False] * 30 + [True]
