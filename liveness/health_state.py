@@ -110,6 +110,7 @@ class HealthState:
         0.0,
     )  # the last evidence of life, and the allowance earned since
     unread: dict[Work, float] = field(default_factory=dict)  # on named ranks, and when each was last seen
+    held_up: tuple[float, float] = (NEVER, 0.0)  # the end and the length of its API loop's last block
     parked_at: float = NEVER  # when it was last drained and empty, and so not probed
     cut_off_at: float = NEVER  # when the gateway last could reach no replica
 

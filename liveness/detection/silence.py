@@ -14,6 +14,7 @@ _DOUBLING_TOKENS = 32_768
 _STEP_TOKENS = 8192
 # Under the promised 240 s, which leaves time for late evidence, the log capture and the kill.
 LONGEST_SILENCE_S = 220.0
+_LATE_EVIDENCE_S = 15.0  # which that leaves room for
 _BLOCKED_PATIENCE = 3
 
 
@@ -48,12 +49,18 @@ class Silence:
     unwatched_s: float = 0.0  # the part for which the gateway itself was stalled
     blocked_s: float = 0.0  # the part for which /health was silent too, once it has answered again
     blocked_since: float | None = None
+    unblocked_at: float = -math.inf
+    held_up_s: float = 0.0  # for how long a blocked API loop may have held the last evidence back
     life_at: float = -math.inf  # before `since` if the gateway was not watching then
     least_wait_s: float = 0.0  # before a kill, since what excused another rank's silence may explain this one
 
     @property
     def whole_allowance_s(self) -> float:
         return max(self.allowance_s, self.late_allowance_s)
+
+    @property
+    def longest_s(self) -> float:
+        return LONGEST_SILENCE_S - max(0.0, self.held_up_s - _LATE_EVIDENCE_S)
 
     def block(self, asked_at: float) -> None:
         if self.blocked_since is None:
@@ -62,13 +69,13 @@ class Silence:
     def unblock(self, now: float) -> None:
         if self.blocked_since is not None:
             self.blocked_s += now - self.blocked_since
-            self.blocked_since = None
+            self.blocked_since, self.unblocked_at = None, now
 
     def suspect_at(self, settings: LivenessSettings) -> float:
         max_silence_s = settings.max_silence_s
         earliest = max(self.since + max_silence_s, self.noticed_at + max_silence_s / 2)
         longest_allowance_s = max(0.0, LONGEST_SILENCE_S - settings.hang_after_s)
-        latest = max(earliest, self.since + LONGEST_SILENCE_S)
+        latest = max(earliest, self.since + self.longest_s)
         return (
             min(earliest + min(self.allowance_s, self.rank_allowance_s, longest_allowance_s), latest)
             + self.unwatched_s
@@ -79,5 +86,5 @@ class Silence:
         wait_s = settings.hang_after_s * (_BLOCKED_PATIENCE if blocked else 1)
         # A request that blocked the API loop reaches the engine only when the block ends.
         excused_s = self.whole_allowance_s + self.adapter_loads_s + (0.0 if blocked else self.blocked_s)
-        wait_s = min(wait_s + excused_s, max(wait_s, LONGEST_SILENCE_S))
+        wait_s = min(wait_s + excused_s, max(wait_s, self.longest_s))
         return self.since + max(wait_s, self.least_wait_s) + self.unwatched_s

@@ -280,3 +280,14 @@ def test_a_prompt_that_a_prefill_replica_hands_back_delays_a_kill_though_later_o
     waited = next(iter(rig.replica.work))
     waited.prompt_tokens, waited.sent_at = 100_000, rig.now
     assert rig.until(State.RESTARTING) > 90
+
+
+def test_tokens_that_a_blocked_api_loop_held_back_do_not_put_off_the_kill():
+    rig = Rig()
+    rig.run(30)
+    rig.send(rig.replica, 5_000_000)
+    rig.hang(health=ProbeOutcome.SILENT)
+    rig.run(100)
+    rig.hang()
+    rig.replica.saw_life(rig.now)
+    assert 100 + rig.until(State.RESTARTING) < 240
