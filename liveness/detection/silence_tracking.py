@@ -2,7 +2,7 @@
 
 from fleet.adapters import LOAD_WITHIN_S
 from fleet.replica import Replica, State
-from liveness.detection.silence import Silence, allowance_s
+from liveness.detection.silence import SAME_BURST_S, Silence, allowance_s
 from liveness.health_state import NEVER, HealthState, hides_ranks
 from liveness.settings import LivenessSettings
 
@@ -13,7 +13,6 @@ _HEALTH_WITHIN = 0.2
 # A request sent this soon after a probe can still reach the engine before it.
 _OVERTAKING_S = 0.5
 _SAME_CUT_S = 1.5
-_SAME_BURST_S = 2.0  # what a blocked API loop has held back arrives within this time
 _STEPS_APART_S = 1.0
 _STEPS_WITHOUT_IT = 4
 FLOWING_S = 0.2  # with evidence this fresh, no long step has begun
@@ -93,13 +92,12 @@ def _next_silence(
     now: float,
 ) -> Silence | None:
     """When one rank's silence ends, the next rank's may be nearly as old, and takes over its excuses."""
-    ended = health.silence
     if (
-        ended
-        and life_at > ended.since
-        and (ended.blocked_since or life_at - ended.unblocked_at < _SAME_BURST_S)
+        health.silence
+        and life_at > health.silence.since
+        and (blocked_s := health.silence.blocked_until(life_at))
     ):
-        health.held_up = life_at, life_at - ended.since
+        health.held_up = life_at, blocked_s
     earlier = health.silence if replica.traits.dp_ranks > 1 else None
     unwatched_s = 0.0
     if earlier and life_at > earlier.since:
@@ -112,7 +110,7 @@ def _next_silence(
     if in_service and now - since < quiet_s(replica, settings):
         return None
     silence = Silence(since, noticed_at=now, unwatched_s=unwatched_s, life_at=life_at)
-    if since - health.held_up[0] < _SAME_BURST_S:  # the engine may have hung at any time in the block
+    if since - health.held_up[0] < SAME_BURST_S:  # the engine may have hung at any time in the block
         silence.held_up_s = health.held_up[1]
     if earlier:
         silence.least_wait_s = earlier.kill_at(settings) - max(since, earlier.since) - unwatched_s
