@@ -162,8 +162,11 @@ async def test_a_request_that_is_cancelled_in_its_prefill_leaves_no_blocks_pinne
         await until(lambda: reads_long_prompt(run.prefill))
         call.cancel()
         await until(lambda: not run.pools[1].demand.inflight)
+        # The replica sees the closed connection a moment after the gateway has given up its place.
+        active = run.prefill.cores[0].active
+        await until(lambda: not any(g.params.body.get("kv_transfer_params") for g in active))
         await until(lambda: not run.prefill.pinned)
-        assert not any(g.params.body.get("kv_transfer_params") for g in run.prefill.cores[0].active)
+        assert not any(g.params.body.get("kv_transfer_params") for g in active)
 
 
 async def test_blocks_that_the_decode_replica_never_got_are_freed_through_another(tmp_path):
