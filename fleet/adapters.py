@@ -12,7 +12,8 @@ class ReplicaAdapters:
 
     paths: dict[str, str] = field(default_factory=dict)  # of those that it has loaded
     listed: bool = False  # this process has said which it has
-    outvoted: frozenset[str] = frozenset()  # more replicas of its version have these names from another path
+    # Names that more replicas of its version have from another path.
+    conflicting: frozenset[str] = frozenset()
     failures: dict[str, str] = field(default_factory=dict)  # why a load has lately failed
     loading: int = 0  # this gateway's calls to load one
     loading_elsewhere: bool = False

@@ -15,7 +15,7 @@ from fleet.replica import TRANSITIONS, Replica, State
 from fleet.versions import Versions
 from model_units.on_time import OnTimeTarget
 
-_RUNNING = (State.READY, State.SUSPECT, State.DRAINING)
+RUNNING = (State.READY, State.SUSPECT, State.DRAINING)
 _MOOT_ONCE_STOPPED = (AfterDrain.RESTART, AfterDrain.SLEEP)
 
 
@@ -87,7 +87,7 @@ class Pool:
 
     def suspect(self, replica: Replica, flag: Flag, reason: str, now: float, **evidence: object) -> bool:
         """Sets one of the health flags. Only evidence of life from now on can clear it."""
-        if not self._has(replica) or replica.state not in _RUNNING or flag in replica.flags:
+        if not self._has(replica) or replica.state not in RUNNING or flag in replica.flags:
             return False
         was_healthy, evacuated = replica.healthy, replica.evacuate
         replica.flags[flag] = FlagDetail(reason)

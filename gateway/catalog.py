@@ -12,7 +12,7 @@ from gateway.tenants import Tenant
 class ModelCatalog:
     def __init__(self, models: dict[str, Model]) -> None:
         self._models = models
-        self._aliases: dict[str, str] = {}  # and configured adapters, with the name of each one's model
+        self._aliases: dict[str, str] = {}  # the model of each alias and configured adapter
         self._started_at = int(time.time())
 
     def index_aliases(self) -> None:
@@ -38,7 +38,7 @@ class ModelCatalog:
             raise GatewayError(
                 404, "model_not_found", f"The model {name[:200]!r} does not exist. The models are: {known}."
             )
-        tenant.require_model(name if name in model.adapters.names else model.name)
+        tenant.require_model(_name_for_rights(name, model))
         return model
 
     def owner_of(self, name: str) -> Model | None:
@@ -65,8 +65,7 @@ class ModelCatalog:
             name: model
             for model in self._models.values()
             for name in model.names
-            if tenant.may_use(name if name in model.adapters.names else model.name)
-            and self.owner_of(name) is model
+            if tenant.may_use(_name_for_rights(name, model)) and self.owner_of(name) is model
         }
 
     def _allowed(self, tenant: Tenant) -> list[Model]:
@@ -87,3 +86,8 @@ class ModelCatalog:
             "parent": parents[0] if parents else None,
             "max_model_len": min([each.max_model_len for each in traits if each.max_model_len], default=None),
         }
+
+
+def _name_for_rights(name: str, model: Model) -> str:
+    """An adapter has rights of its own. An alias has its model's."""
+    return name if name in model.adapters.names else model.name

@@ -65,10 +65,14 @@ class SideCalls:
 
 
 async def fetch(
-    upstream: Upstream, target: bytes, body: Body | None = None, headers: bytes = JSON_TYPE
+    upstream: Upstream,
+    target: bytes,
+    body: Body | None = None,
+    headers: bytes = JSON_TYPE,
+    limits: LimitSettings = _LIMITS,
 ) -> bytes:
     """The body of a whole 200 response. Raises ErrorResponse or CallBroke."""
-    with EventStream(upstream, target, headers, body, _LIMITS) as call:
+    with EventStream(upstream, target, headers, body, limits) as call:
         await call.next()
         return bytes(call.body)
 

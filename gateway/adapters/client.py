@@ -40,7 +40,7 @@ class AdapterClient:
         self._took_s: dict[str, float] = {}  # each adapter's longest load
 
     def longest_load_s(self, name: str) -> float:
-        """With a wide margin."""
+        """How long a request waits for a load of this adapter while its replica is suspect."""
         return min(LOAD_WITHIN_S, _LOAD_MARGIN * self._took_s.get(name, LOAD_WITHIN_S))
 
     async def read_list(self, replica: Replica) -> None:

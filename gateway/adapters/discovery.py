@@ -21,8 +21,8 @@ class AdapterDiscovery:
         self._models = models
         self._read_at: dict[Replica, float] = {}
         self._reads = BackgroundTasks()
-        self._next_round: asyncio.Task[None] | None = None  # it has not begun to read
-        self._round_allowed_at = math.inf  # until it runs
+        self._next_round: asyncio.Task[None] | None = None  # a reading of all lists, not yet begun
+        self._round_allowed_at = math.inf  # `refresh` does nothing until `run` has started
 
     async def run(self) -> None:
         self._round_allowed_at = 0.0

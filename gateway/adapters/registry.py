@@ -4,18 +4,16 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
-from fleet.pool import Pool
+from fleet.pool import RUNNING, Pool
 from fleet.replica import Replica, State
 from gateway.errors import GatewayError
 from gateway.routing.adapters import can_run_adapter
 from gateway.routing.reservation import Reservation
 
-_RUNNING = (State.READY, State.SUSPECT, State.DRAINING)
-
 
 class AdapterRegistry:
     def __init__(self, pool: Pool, changed: Callable[[], None]) -> None:
-        """It calls `changed` when `names` has."""
+        """`changed` is called after each change of `names`."""
         self._pool, self._changed = pool, changed
         self.names: dict[str, str | None] = {}  # each with its path, if the gateway loads it
         self._configured: Mapping[str, str | None] = {}
@@ -47,11 +45,11 @@ class AdapterRegistry:
                 self._index()
 
     def refusal(self, reservation: Reservation) -> GatewayError | None:
-        """Set when no replica can run its adapter, and none is starting that might."""
+        """The error for a request whose adapter no replica can run, unless one may yet list it."""
         replicas, name = list(self._pool.replicas.values()), reservation.adapter or ""
         if any(name in replica.adapters.failures for replica in replicas):  # another will hardly do better
             replicas = self._pool.in_state(State.READY)
-        if not replicas or any(_may_have_more(r) or can_run_adapter(r, reservation) for r in replicas):
+        if not replicas or any(_has_unknown_adapters(r) or can_run_adapter(r, reservation) for r in replicas):
             return None
         why = "no replica has it now"
         for replica in replicas:
@@ -63,7 +61,7 @@ class AdapterRegistry:
 
     def _settle_conflicts(self) -> None:
         """A name stands for one set of weights: within a version, the path that most replicas have."""
-        running = self._pool.in_state(*_RUNNING)
+        running = self._pool.in_state(*RUNNING)
         votes = Counter((r.version, name, path) for r in running for name, path in r.adapters.paths.items())
         winners = {
             (version, name): path for version, name, path in sorted(votes, key=lambda key: (votes[key], key))
@@ -72,12 +70,12 @@ class AdapterRegistry:
         for replica in running:
             paths = replica.adapters.paths
             lost = (name for name, path in paths.items() if winners[replica.version, name] != path)
-            replica.adapters.outvoted = frozenset(name for name in lost if not self.names.get(name))
-            for name in replica.adapters.outvoted - known - self._conflicts:
+            replica.adapters.conflicting = frozenset(name for name in lost if not self.names.get(name))
+            for name in replica.adapters.conflicting - known - self._conflicts:
                 used = winners[replica.version, name]
                 reason = f"replicas have the adapter {name} from different paths, and only {used} is used"
                 self._pool.journal.record("alert", reason, self._pool.model, alert="adapter_conflict")
-            self._conflicts |= replica.adapters.outvoted
+            self._conflicts |= replica.adapters.conflicting
 
     def _index(self) -> None:
         listed = dict.fromkeys(sorted(name for name in self._listed if name not in self._taken))
@@ -86,11 +84,11 @@ class AdapterRegistry:
 
     def _replica_changed(self, replica: Replica) -> None:
         """A new process has lost what was loaded at run time. It is expected to have the others again."""
-        if replica.state not in _RUNNING and replica.state is not State.ASLEEP:
+        if replica.state not in RUNNING and replica.state is not State.ASLEEP:
             adapters = replica.adapters
             adapters.paths = {name: path for name, path in adapters.paths.items() if not self.names.get(name)}
             adapters.failures, adapters.listed = {}, False
 
 
-def _may_have_more(replica: Replica) -> bool:
+def _has_unknown_adapters(replica: Replica) -> bool:
     return replica.state is State.STARTING or (replica.state is State.READY and not replica.adapters.listed)

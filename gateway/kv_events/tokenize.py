@@ -13,13 +13,12 @@ from gateway.apis.request import LARGE_BYTES, Request
 from gateway.errors import Api
 from gateway.http.upstream import Upstream
 from gateway.settings import LimitSettings
-from gateway.side_calls import CallBroke, ErrorResponse, SideCalls
+from gateway.side_calls import CallBroke, ErrorResponse, fetch
 
 _CALLS_A_REPLICA = 4
 _REST_S = 5.0  # for a replica that has failed a call
 _LIMITS = LimitSettings.model_validate({"response": "4MiB"})
 _MAX_OPTION_BYTES = 64 * 1024
-_JSON = b"content-type: application/json\r\n"
 _SHAPING_FIELDS = (
     "tools",
     "add_generation_prompt",
@@ -91,14 +90,13 @@ class TokenizeCalls:
         """`deadline` is on the event loop's clock."""
         if self._running[replica] >= _CALLS_A_REPLICA:
             return None
-        name = self._pool.endpoint.served_name
-        calls = SideCalls(self._upstream(replica), replica.traits, name, b"", _JSON, request.encode, _LIMITS)
+        upstream = self._upstream(replica)
         self._running[replica] += 1
         try:
-            with calls.stream(b"/tokenize", tokenize_body(request, name)) as call:
-                async with asyncio.timeout_at(deadline):
-                    await call.next()
-                return msgspec.json.decode(call.body, type=_Tokenized).tokens
+            body = tokenize_body(request, self._pool.endpoint.served_name)
+            async with asyncio.timeout_at(deadline):
+                reply = await fetch(upstream, b"/tokenize", body, limits=_LIMITS)
+            return msgspec.json.decode(reply, type=_Tokenized).tokens
         except (CallBroke, ErrorResponse, TimeoutError, ValueError, RecursionError) as error:
             if not (isinstance(error, ErrorResponse) and error.status in (400, 422)):  # the request's fault
                 self._rests_until[replica] = monotonic() + _REST_S

@@ -12,7 +12,7 @@ _ALERT_EVERY_S = 300.0
 
 
 class PrefillOutcome(StrEnum):
-    """Of a prompt that is long enough. After any but the first, the decode replica reads it."""
+    """What became of a prompt that was long enough for a prefill replica."""
 
     TRANSFERRED = "transferred"
     NO_ROOM = "no_room"  # no prefill replica could read it in time
@@ -31,13 +31,12 @@ class PrefillPairing:
         self._decode = decode
         self.shares_versions = False  # both roles are `urls`, whose versions a person has named
         self.compares_answers = False
-        self._failures: dict[
-            tuple[str, str], tuple[int, float]
-        ] = {}  # how many in a row, and the last's time
+        # For each pair of replicas: its failures in a row, and the time of the last.
+        self._failures: dict[tuple[str, str], tuple[int, float]] = {}
         self._alerted_at: dict[str, float] = {}
 
     def objection(self, decode: Replica, prefill: Replica, pool: Pool, now: float) -> PrefillOutcome | None:
-        """`pool` is the prefill replica's."""
+        """Why these two may not be paired now, or None. `pool` is the prefill replica's."""
         ours, theirs = decode.traits, prefill.traits
         has_answers = not self.compares_answers or (ours.known_answers and theirs.known_answers)
         if not (

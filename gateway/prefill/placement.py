@@ -18,11 +18,8 @@ def reserve_prefill(model: Model, reservation: Reservation, now: float) -> Reser
         or uncached < model.kv_transfer.min_tokens
     ):
         return None
-    place, pairing, replica = (
-        _for_its_prompt(reservation, decode.replica),
-        model.prefill_pairing,
-        decode.replica,
-    )
+    pairing, replica = model.prefill_pairing, decode.replica
+    place = _for_its_prompt(reservation, replica)
     place.accepts = lambda other: pairing.objection(replica, other, prefill.pool, now) is None
     if reservation.blocks is not None:
         version = reservation.blocks.version if pairing.shares_versions else None

@@ -23,7 +23,7 @@ PREFILL_EDITS: Edits = {
 
 
 class _RemoteBlocks(msgspec.Struct):
-    """A decode replica's engine dies of parameters that lack one of these."""
+    """A decode replica's engine crashes on parameters that lack one of these."""
 
     do_remote_prefill: bool
     remote_block_ids: list[object]

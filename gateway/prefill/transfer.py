@@ -1,4 +1,4 @@
-"""One request's blocks on a prefill replica, from their making until they are fetched or freed."""
+"""One request's blocks on a prefill replica, from the prefill until they are fetched or freed."""
 
 import asyncio
 from contextlib import suppress
@@ -40,8 +40,7 @@ class KvTransfer:
         self.params: Raw | None = None
         self.outcome: PrefillOutcome | None = None  # once it is known
         self._used_units: float | None = None
-        self._leased_from = monotonic()  # at the earliest
-        self._is_closed = False
+        self._leased_from = monotonic()  # the earliest time at which the blocks' lease can have begun
         self._call = asyncio.create_task(self._read_prompt())
 
     async def prefill(self) -> None:
@@ -84,15 +83,14 @@ class KvTransfer:
         return not self._load.finishes_requests or self._lease_is_old(now)
 
     def close(self) -> None:
-        """Counts the outcome, and gives up the blocks and the place on the prefill replica. Only once."""
-        if not self._is_closed:
-            self._is_closed, outcome = True, self.outcome or PrefillOutcome.INTERRUPTED
-            self._model.stats.remote_prefills[outcome] += 1
-            self._model.prefill_pairing.record(self._decode.replica, self.replica, outcome, monotonic())
-            if outcome is PrefillOutcome.TRANSFERRED or (self._call.done() and self.params is None):
-                self._settle()
-            else:
-                _cleanups.start(self._free_blocks())
+        """Counts the outcome, and gives up the blocks and the place on the prefill replica."""
+        outcome = self.outcome or PrefillOutcome.INTERRUPTED
+        self._model.stats.remote_prefills[outcome] += 1
+        self._model.prefill_pairing.record(self._decode.replica, self.replica, outcome, monotonic())
+        if outcome is PrefillOutcome.TRANSFERRED or (self._call.done() and self.params is None):
+            self._settle()
+        else:
+            _cleanups.start(self._free_blocks())
 
     @property
     def _target(self) -> bytes:

@@ -14,7 +14,7 @@ from gateway.routing.scorers import Scorer, ScoringContext
 
 _TO_GPU_S: Final = 0.05
 _FROM_DISK_S: Final = 0.5
-_LAST_SLOT_S: Final = 2.0  # what taking a replica's last adapter slot is taken to cost later requests
+_LAST_SLOT_S: Final = 2.0  # the assumed cost, to later requests, of filling a replica's last adapter slot
 
 
 def can_run_adapter(replica: Replica, reservation: Reservation) -> bool:
@@ -25,7 +25,7 @@ def can_run_adapter(replica: Replica, reservation: Reservation) -> bool:
     if path is None:
         return reservation.loads_adapter and adapter not in replica.adapters.failures
     if reservation.adapter_path is None:
-        return adapter not in replica.adapters.outvoted
+        return adapter not in replica.adapters.conflicting
     return reservation.adapter_path == path
 
 

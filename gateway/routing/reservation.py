@@ -164,12 +164,8 @@ class ReplicaLoad:
     # LoRA adapters.
     adapters: dict[str, int] = field(default_factory=dict)  # the requests that each has here
     adapters_elsewhere: frozenset[str] = frozenset()  # those of other gateways' requests
-    idle_adapters: list[str] = field(
-        default_factory=list
-    )  # the last few to lose their last request, newest first
-    draining_adapter: str | None = (
-        None  # it gets no new requests here, so that a waiting one can have its place
-    )
+    idle_adapters: list[str] = field(default_factory=list)  # those that ran here lately, newest first
+    draining_adapter: str | None = None  # it gets no new requests here, to free its adapter slot
     draining_elsewhere: frozenset[str] = frozenset()
 
     # Running totals, from which a stream's mean batch and context follow.

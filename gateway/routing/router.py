@@ -50,10 +50,11 @@ class Router:
         can_serve: list[Filter] = [self._versions, AdapterFilter()]
         if pool.role == "prefill":
             can_serve.append(PairingFilter())
-        self._once_empty: list[Filter] = [*can_serve, MoveFilter(self.ready, can_serve)]
+        # These do not depend on what a replica is running.
+        self._eligibility: list[Filter] = [*can_serve, MoveFilter(self.ready, can_serve)]
         self._filters: list[Filter] = [
             RoomFilter(),
-            *self._once_empty,
+            *self._eligibility,
             AdapterSlotFilter(pool),
             self._hold_back,
         ]
@@ -156,7 +157,9 @@ class Router:
 
     def batch_in_the_way(self, load: ReplicaLoad, reservation: Reservation) -> list[Reservation]:
         """The batch requests whose pausing would let it run there, or none if that cannot."""
-        if not (all_allow(self._once_empty, load, reservation) and self._hold_back.allows(load, reservation)):
+        if not (
+            all_allow(self._eligibility, load, reservation) and self._hold_back.allows(load, reservation)
+        ):
             return []
         if adapter_to_drain(self._pool, load, reservation) is None:
             return load.batch_in_the_way(reservation, [])
@@ -192,7 +195,7 @@ class Router:
 
     def _may_hold_back(self, load: ReplicaLoad, blocked: Reservation) -> bool:
         """A request that has run before is first in line for any room, and may lack only an adapter slot."""
-        if not (load.slots and all_allow(self._once_empty, load, blocked)):
+        if not (load.slots and all_allow(self._eligibility, load, blocked)):
             return False
         return not blocked.deadline or self._adapter_in_the_way(load, blocked) is not None
 

@@ -152,7 +152,7 @@ def _diagnose_silence(
 
 
 def _has_lasted(replica: Replica, health: HealthState, silence: Silence, until: float, now: float) -> bool:
-    """A lost scrape is no evidence: it takes a page from that time, or as long a silence of every rank."""
+    """With no metrics read since `until`, every rank must have been silent for that long."""
     if health.judges_by_counters(replica) and health.progress_at < until:
         until += max(0.0, replica.last_life - silence.since)
     return now >= until

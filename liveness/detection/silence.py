@@ -14,7 +14,7 @@ _DOUBLING_TOKENS = 32_768
 _STEP_TOKENS = 8192
 # Under the promised 240 s, which leaves time for late evidence, the log capture and the kill.
 LONGEST_SILENCE_S = 220.0
-_LATE_EVIDENCE_S = 15.0  # which that leaves room for
+_LATE_EVIDENCE_S = 15.0  # the delay of evidence that LONGEST_SILENCE_S already allows for
 _LONGEST_BLOCK_S = 120.0
 SAME_BURST_S = 2.0  # what a blocked API loop has held back arrives within this time
 _BLOCKED_PATIENCE = 3
@@ -73,8 +73,8 @@ class Silence:
             self.blocked_s += now - self.blocked_since
             self.blocked_since, self.unblocked_at = None, now
 
-    def blocked_until(self, life_at: float) -> float:
-        """For how long the API loop had been blocked, if that evidence came as it resumed."""
+    def block_ended_by(self, life_at: float) -> float:
+        """The seconds for which the API loop was blocked, if it resumed at `life_at`. Otherwise 0."""
         if self.blocked_since is None and life_at - self.unblocked_at >= SAME_BURST_S:
             return 0.0
         blocked_s = self.blocked_s + life_at - (self.blocked_since or life_at)

@@ -95,7 +95,7 @@ def _next_silence(
     if (
         health.silence
         and life_at > health.silence.since
-        and (blocked_s := health.silence.blocked_until(life_at))
+        and (blocked_s := health.silence.block_ended_by(life_at))
     ):
         health.held_up = life_at, blocked_s
     earlier = health.silence if replica.traits.dp_ranks > 1 else None

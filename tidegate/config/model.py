@@ -17,7 +17,7 @@ DEFAULT_MAX_NUM_SEQS = 256
 
 
 def pool_name(model: str, role: Role) -> str:
-    """Under which a role's replicas are shown, scaled and given orders."""
+    """The name under which a role's replicas are shown, scaled and given orders."""
     return model if role == "decode" else f"{model}:{role}"
 
 
