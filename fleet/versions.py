@@ -27,6 +27,7 @@ class Rollout(Struct, frozen=True):
     step_at: float = 0.0  # when this step began, or the rollout ended
     by: str | None = None  # the person who ended it, if one did
     evidence: Any = None  # JSON values, which only `rollouts` reads
+    rechecking: bool = False  # at a step of all the traffic, the old version has some back for comparison
 
 
 class Versions(Struct, frozen=True):
@@ -43,9 +44,10 @@ class Versions(Struct, frozen=True):
         return rollout if rollout is not None and rollout.state is RolloutState.RUNNING else None
 
     def shares(self) -> dict[str, float]:
-        """The versions that should have replicas, each with its share of the traffic, which may be 0."""
+        """The versions that should have replicas, each with the share of the traffic to size it for."""
         if running := self.running:
-            return {running.old: 1 - running.share, running.new: running.share}
+            share = 1.0 if running.rechecking else running.share  # a recheck replaces no replica
+            return {running.old: 1 - share, running.new: share}
         return {} if self.stable is None else {self.stable: 1.0}
 
     def may_serve(self, version: str) -> bool:

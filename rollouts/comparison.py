@@ -14,7 +14,7 @@ from rollouts.tally import Totals, total_key
 
 _TOLERATED_EXCESS = 0.08
 _TOLERATED_SLOW_EXCESS = 0.2
-_SUSPICIOUS = math.log(20)  # an e-value that holds a step up
+_MOST_UNPAIRED = 200  # answers at a share of 1 that may leave a signal unknown, before it is rechecked
 _RARE_SHARE = 0.05  # a signal that fewer of the answers say anything about holds no step up
 _FEWEST_TIMED = 30  # a replica's first answers may be slow
 _FEWEST_DIFFERING, _DIFFERING_SHARE = 3, 0.1
@@ -57,6 +57,7 @@ class Comparison(Struct):
     log_ratios: tuple[float, float] = (0.0, 0.0)
     scored: FaultCount = field(default_factory=FaultCount)  # clients' answers, and those that differed
     answers_in_step: float = 0.0  # of the new version
+    rechecked: list[str] = field(default_factory=list)  # signals that hold the step up, however rare they are
 
     @classmethod
     def of(cls, rollout: Rollout) -> "Comparison":
@@ -79,7 +80,15 @@ class Comparison(Struct):
         self.log_ratios = self.log_ratios[0] + ratios[0], self.log_ratios[1] + ratios[1]
         self.answers_in_step += both(Signal.ERRORS, "answers")[1]
 
-    def begin_step(self) -> None:
+    def follow(self, before: Rollout, after: Rollout) -> None:
+        """Restarts the tests where a step or a recheck has begun."""
+        if (before.step, before.rechecking) == (after.step, after.rechecking):
+            return
+        self.rechecked = self.open_signals() if after.rechecking else []
+        for signal in self.rechecked:
+            self.rates[signal] = RateTest()  # its rates are from different times, and cannot be compared
+        if Signal.LATENCY in self.rechecked:
+            self.timed = self.log_ratios = 0.0, 0.0
         self.answers_in_step = 0.0
         for test in self.rates.values():
             test.restart()
@@ -103,14 +112,19 @@ class Comparison(Struct):
             rows.append(self._scored_row())
         return rows
 
-    def open_questions(self, rows: list[ComparisonRow]) -> list[str]:
-        """The labels of the signals that need more answers before the next step."""
+    def open_signals(self) -> list[str]:
+        """Those that need more answers before the next step."""
         return [
-            row.label
-            for row in rows
-            if row.verdict is SignalVerdict.UNKNOWN and (test := self.rates.get(row.signal))
-            if self._is_common(test) or test.log_e > _SUSPICIOUS
+            str(signal)
+            for signal in Signal
+            if (test := self.rates.get(signal)) and not _is_no_worse(signal, test)
+            if self._is_common(test) or test.suspicious or signal in self.rechecked
         ]
+
+    def needs_recheck(self) -> bool:
+        """At a share of 1: whether only answers of the old version can settle a signal."""
+        waited = self.answers_in_step >= _MOST_UNPAIRED
+        return any(waited or self.rates[signal].suspicious for signal in self.open_signals())
 
     def _is_common(self, test: RateTest) -> bool:
         """In either version: a new one whose template drops the tools makes no call that could be broken."""
@@ -120,10 +134,9 @@ class Comparison(Struct):
     def _rate_row(self, signal: Signal, alarm_at: float) -> ComparisonRow:
         test, is_latency = self.rates[signal], signal is Signal.LATENCY
         old, new = test.totals()
-        tolerated = _TOLERATED_SLOW_EXCESS if is_latency else _TOLERATED_EXCESS
         if test.log_e >= alarm_at and not (is_latency and self.timed[1] < _FEWEST_TIMED):
             verdict = SignalVerdict.WORSE
-        elif new.answers and test.log_e < _SUSPICIOUS and test.excess_at_most() < tolerated:
+        elif _is_no_worse(signal, test):
             verdict = SignalVerdict.NO_WORSE
         else:
             verdict = SignalVerdict.UNKNOWN
@@ -147,6 +160,11 @@ class Comparison(Struct):
         verdict = SignalVerdict.WORSE if worse else SignalVerdict.NO_WORSE
         label = "clients' answers that score differently"
         return ComparisonRow("scored_answers", label, "none", _fraction(self.scored), verdict)
+
+
+def _is_no_worse(signal: Signal, test: RateTest) -> bool:
+    tolerated = _TOLERATED_SLOW_EXCESS if signal is Signal.LATENCY else _TOLERATED_EXCESS
+    return bool(test.totals()[1].answers) and not test.suspicious and test.excess_at_most() < tolerated
 
 
 def _fraction(count: FaultCount) -> str:

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from fleet.versions import Rollout, RolloutState, Versions
 from rollouts.comparison import Comparison, SignalVerdict
 from rollouts.settings import RolloutSettings
+from rollouts.signals import LABELS, Signal
 
 _KEPT_REJECTIONS = 100
 _FEWEST_IN_A_STEP = 20
-_FEWEST_TO_COMPARE_WITH = 100
+_RECHECK_SHARE = 0.9  # near enough to 1 that a fault which comes with load stays
 
 
 class RolloutRefused(Exception):
@@ -80,7 +81,7 @@ def judge(
         return _promote(versions, rollout, reason, now)
 
     step = min(rollout.step, len(settings.steps))
-    waits_for = _waits_for(rollout, comparison, comparison.open_questions(rows), settings, view, now)
+    waits_for = _waits_for(rollout, comparison, settings, view, now)
     if waits_for is None and step == len(settings.steps):
         old, new = comparison.answers()
         reason = f"version {rollout.new} was no worse over {new:,} answers, beside {old:,} of {rollout.old}"
@@ -90,9 +91,13 @@ def judge(
     if waits_for is None:
         step, rollout = step + 1, replace(rollout, step_at=now)
         waits_for = "it passed its checks" if step == 1 else "it is no worse so far"
-    share = settings.steps[step - 1] if step else 0.0
-    reason = f"step {step} of {len(settings.steps)}, {share * 100:g}% to version {rollout.new}: {waits_for}"
-    return replace(versions, rollout=replace(rollout, step=step, share=share, reason=reason))
+    share, stage = settings.steps[step - 1] if step else 0.0, f"step {step} of {len(settings.steps)}"
+    rechecking = share >= 1 and (rollout.rechecking or (rollout.share >= 1 and comparison.needs_recheck()))
+    if rechecking:
+        share, stage = _RECHECK_SHARE, f"{stage}, rechecking beside version {rollout.old}"
+    reason = f"{stage}, {share * 100:g}% to version {rollout.new}: {waits_for}"
+    rollout = replace(rollout, step=step, share=share, rechecking=rechecking, reason=reason)
+    return replace(versions, rollout=rollout)
 
 
 def promote(versions: Versions, view: VersionView, by: str | None, why: str | None, now: float) -> Versions:
@@ -146,7 +151,6 @@ def _checking(new: str, view: VersionView) -> str:
 def _waits_for(
     rollout: Rollout,
     comparison: Comparison,
-    unknown: list[str],
     settings: RolloutSettings,
     view: VersionView,
     now: float,
@@ -160,13 +164,11 @@ def _waits_for(
     old, new = comparison.answers()
     if rollout.old not in view.ready and (rollout.share < 1 or not old):
         return f"unknown, since no replica of version {rollout.old} is ready to compare it with"
+    unknown = [LABELS[Signal(each)] for each in comparison.open_signals()]
     if unknown or comparison.answers_in_step < _FEWEST_IN_A_STEP or (rollout.share < 1 and not old):
         about = f" on {', '.join(unknown)}" if 0 < len(unknown) <= 2 else ""
-        if unknown and rollout.share >= 1 and old < _FEWEST_TO_COMPARE_WITH <= new:
-            return (
-                f"unknown{about}, since version {rollout.old} gave only {old:,} answers to compare with, "
-                "and gets no more: promote or undo it"
-            )
+        if rollout.share >= 1 and comparison.needs_recheck():
+            return f"unknown{about}, since the answers of version {rollout.old} are too old or too few"
         return f"unknown, since there is too little traffic to judge it{about} ({new:,} answers so far)"
     left_s = max(rollout.step_at, comparison.crashes.last_at) + settings.hold_s - now
     return f"it is no worse so far, and holds for {left_s:.0f} s more" if left_s > 0 else None
@@ -178,7 +180,7 @@ def _by_a_person(what: str, by: str | None, why: str | None) -> str:
 
 def _ended(rollout: Rollout, state: RolloutState, reason: str, now: float, by: str | None = None) -> Rollout:
     share = 1.0 if state is RolloutState.PROMOTED else 0.0
-    return replace(rollout, state=state, reason=reason, share=share, step_at=now, by=by)
+    return replace(rollout, state=state, reason=reason, share=share, rechecking=False, step_at=now, by=by)
 
 
 def _promote(

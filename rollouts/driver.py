@@ -128,8 +128,8 @@ class RolloutDriver:
         comparison.crashes.new_replica_s += elapsed_s * ready.count(rollout.new)
         versions = decisions.judge(pool.versions, comparison, self.settings, self._view(), now)
         assert versions.rollout is not None
+        comparison.follow(rollout, versions.rollout)
         if versions.rollout.step != rollout.step:
-            comparison.begin_step()
             self._stop_checking()
         self._comparison_of = replace(versions.rollout, evidence=to_builtins(comparison))
         self._decide(replace(versions, rollout=self._comparison_of))
@@ -280,4 +280,4 @@ class RolloutDriver:
 
 
 def _stage(rollout: Rollout) -> tuple[object, ...]:
-    return rollout.started_at, rollout.state, rollout.step
+    return rollout.started_at, rollout.state, rollout.step, rollout.rechecking

@@ -12,6 +12,7 @@ _EXCESSES = (0.03, 0.1, 0.3, 0.7)  # the shares of otherwise sound answers that 
 _LEAST_BLOCK = 16
 _Z = 3.0
 _UNPAIRED_MARGIN = 0.05
+_SUSPICIOUS = math.log(20)
 _USUAL_CRASHES_PER_S = 1 / 86400  # of one replica
 _CRASH_FACTORS = (4.0, 30.0, 300.0)
 
@@ -40,24 +41,36 @@ class FaultCount(Struct, array_like=True):
         return self.faults * math.log(rate) + (self.answers - self.faults) * math.log1p(-rate)
 
 
+def _no_evidence() -> list[float]:
+    return [0.0] * len(_EXCESSES)
+
+
 class RateTest(Struct):
-    """Compares blocks of answers from the same stretch of time, so a fault of both versions cancels."""
+    """Compares blocks of answers from the same stretch of time, so a fault of both versions cancels.
+
+    At a share of 1 there is nothing to pair, so the old version's earlier rate stands in. The clients or the
+    machines may have changed since then, so that evidence can make a version suspicious, but never worse.
+    """
 
     old: FaultCount = field(default_factory=FaultCount)  # in closed blocks
     new: FaultCount = field(default_factory=FaultCount)
     open_old: FaultCount = field(default_factory=FaultCount)
     open_new: FaultCount = field(default_factory=FaultCount)
-    log_ratios: list[float] = field(default_factory=lambda: [0.0] * len(_EXCESSES))
+    log_ratios: list[float] = field(default_factory=_no_evidence)
+    unpaired_log_ratios: list[float] = field(default_factory=_no_evidence)
 
     @property
     def log_e(self) -> float:
         return _log_mean_exp(self.log_ratios)
 
+    @property
+    def suspicious(self) -> bool:
+        return max(self.log_e, _log_mean_exp(self.unpaired_log_ratios)) > _SUSPICIOUS
+
     def totals(self) -> tuple[FaultCount, FaultCount]:
         return _sum(self.old, self.open_old), _sum(self.new, self.open_new)
 
     def add(self, old: FaultCount, new: FaultCount, share: float) -> None:
-        """At a share of 1 there is nothing to pair, so the old version's earlier rate stands in."""
         self.open_old.add(old)
         self.open_new.add(new)
         old, new = self.open_old, self.open_new
@@ -73,7 +86,7 @@ class RateTest(Struct):
 
     def restart(self) -> None:
         """Or a long good record would hide a fault that comes only with more load."""
-        self.log_ratios = [0.0] * len(_EXCESSES)
+        self.log_ratios, self.unpaired_log_ratios = _no_evidence(), _no_evidence()
 
     def excess_at_most(self) -> float:
         """Newcombe's upper bound on the new rate less the old. An unseen old rate counts as 0."""
@@ -82,9 +95,7 @@ class RateTest(Struct):
 
     def _weigh_pair(self, old: FaultCount, new: FaultCount) -> None:
         """Two supposed rates against their weighted mean: that is an e-value whatever the true rate is."""
-        old_rate = (self.old.faults + 0.1) / (
-            self.old.answers + 1
-        )  # earlier blocks only, or that would not hold
+        old_rate = (self.old.faults + 0.1) / (self.old.answers + 1)  # it must not depend on this block
         both = _sum(old, new)
         for at, excess in enumerate(_EXCESSES):
             new_rate = old_rate + excess * (1 - old_rate)
@@ -96,9 +107,8 @@ class RateTest(Struct):
     def _weigh_unpaired(self, new: FaultCount) -> None:
         allowed = self.old.bounds()[1] + _UNPAIRED_MARGIN
         for at, excess in enumerate(_EXCESSES if allowed < 0.999 else ()):
-            self.log_ratios[at] += new.log_likelihood(allowed + excess * (1 - allowed)) - new.log_likelihood(
-                allowed
-            )
+            new_rate = allowed + excess * (1 - allowed)
+            self.unpaired_log_ratios[at] += new.log_likelihood(new_rate) - new.log_likelihood(allowed)
 
 
 class CrashTest(Struct):

@@ -34,7 +34,10 @@ class VersionFilter(Filter):
         return reservation.version is None or reservation.version == load.replica.version
 
     def versions_for(self, reservation: Reservation) -> list[str]:
-        """Best first. The old version takes what the new has no room for, but never the other way round."""
+        """Best first. The old version takes what the new has no room for.
+
+        The new does the same for the old only in a recheck, when the old is down to one replica.
+        """
         versions = self._pool.versions
         rollout, avoid = versions.running, reservation.avoid
         if reservation.version is not None:
@@ -45,6 +48,8 @@ class VersionFilter(Filter):
             if avoid is not None and avoid.version == rollout.new:
                 return [rollout.old, rollout.new, *versions.retired]
             return [rollout.new, rollout.old, *versions.retired]
+        if rollout.rechecking:
+            return [rollout.old, rollout.new, *versions.retired]
         for load in self._ready:
             if load.replica.version == rollout.old:
                 return [rollout.old, *versions.retired]

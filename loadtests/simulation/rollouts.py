@@ -56,6 +56,8 @@ class VersionFault:
     broken_calls: float = 0.0  # a share of the tool calls
     bad_text: float = 0.0
     slowdown: float = 1.0
+    from_step: int = 0
+    shared: bool = False  # the old version has it too, as when the clients or the machines change
 
 
 VERSION_FAULTS = {
@@ -64,6 +66,10 @@ VERSION_FAULTS = {
     "10% empty or looping": VersionFault(bad_text=0.1),
     "twice the latency": VersionFault(slowdown=2.0),
     "identical": VersionFault(),
+    "10% errors at 100%": VersionFault(errors=0.1, from_step=3),
+    "twice the latency at 100%": VersionFault(slowdown=2.0, from_step=3),
+    "10% errors in both at 100%": VersionFault(errors=0.1, from_step=3, shared=True),
+    "twice the latency in both at 100%": VersionFault(slowdown=2.0, from_step=3, shared=True),
 }
 
 
@@ -71,7 +77,7 @@ VERSION_FAULTS = {
 class RolloutResult:
     state: RolloutState
     step: int
-    requests: int  # that the new version was sent
+    requests: int  # that the new version was sent from the fault's first step on
 
 
 class RolloutSimulation:
@@ -99,13 +105,12 @@ class RolloutSimulation:
                 tally.add(on_new, conversation, _FAULTS[kind], None if kind == "error" else timing, now)
             comparison.add(tally.totals, rollout.share)
             tally.totals.clear()
-            versions, step = decisions.judge(versions, comparison, settings, _VIEW, now), rollout.step
+            versions, before = decisions.judge(versions, comparison, settings, _VIEW, now), rollout
             rollout = versions.rollout
             assert rollout
             if versions.running is None:
                 break
-            if rollout.step != step:
-                comparison.begin_step()
+            comparison.follow(before, rollout)
             split.rollout = rollout
         return RolloutResult(rollout.state, rollout.step, self._requests)
 
@@ -120,8 +125,10 @@ class RolloutSimulation:
             conversation = split.place(ConversationTurn(session))
             on_new = conversation.on_new
             self._running[on_new] += 1
-            self._requests += on_new
-            kind, timing = self._draw_kind(on_new, difficult), self._draw_timing(on_new)
+            has_begun = split.rollout.step >= self._fault.from_step
+            self._requests += on_new and has_begun
+            fault = self._fault if has_begun and (on_new or self._fault.shared) else VersionFault()
+            kind, timing = self._draw_kind(fault, difficult), self._draw_timing(on_new, fault)
             ends_at = at + rng.random() * 0.1 if kind == "error" else at + timing.took_s
             heapq.heappush(self._endings, (ends_at, conversation.id, on_new, kind, timing))
             if rng.random() < _GOES_ON:
@@ -129,8 +136,8 @@ class RolloutSimulation:
                     self._turns, (ends_at + rng.expovariate(1 / _BETWEEN_TURNS_S), session, difficult)
                 )
 
-    def _draw_kind(self, on_new: bool, difficult: bool) -> str:
-        rng, fault = self._rng, self._fault if on_new else VersionFault()
+    def _draw_kind(self, fault: VersionFault, difficult: bool) -> str:
+        rng = self._rng
         usual = _USUAL_FAULTS * (_DIFFICULT_FACTOR if difficult else 1)
         if rng.random() < usual + fault.errors:
             return "error"
@@ -142,13 +149,13 @@ class RolloutSimulation:
             return "text"
         return rng.choice(("unparsed", "misfit")) if rng.random() < usual + fault.broken_calls else "call"
 
-    def _draw_timing(self, on_new: bool) -> AnswerTiming:
+    def _draw_timing(self, on_new: bool, fault: VersionFault) -> AnswerTiming:
         rng, timing = self._rng, LLAMA_8B_H200
         prompt, output = rng.lognormvariate(math.log(1000), 1), rng.lognormvariate(math.log(200), 1)
         batch = max(1.0, self._running[on_new] / _VIEW.replicas["new" if on_new else "old"])
         alone_s = timing.prefill_s(prompt) + output * timing.step_s(1, prompt)
         loaded_s = timing.prefill_s(prompt) + output * timing.step_s(batch, batch * prompt)
-        factor = self._speeds[on_new] * (self._fault.slowdown if on_new else 1)
+        factor = self._speeds[on_new] * fault.slowdown
         return AnswerTiming(loaded_s * factor * rng.lognormvariate(0, _LATENCY_NOISE), alone_s, loaded_s)
 
 
@@ -161,7 +168,7 @@ class RolloutSimulation:
 @click.option("--only", type=click.Choice(list(VERSION_FAULTS)), help="Only this version.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="The first rollout's.")
 def main(rollouts: int, rate: float, call_share: float, only: str | None, seed: int) -> None:
-    """Simulate rollouts of four faulty versions and an identical one."""
+    """Simulate rollouts of faulty versions and of sound ones."""
     for name in [only] if only else VERSION_FAULTS:
         seeds = range(seed, seed + rollouts)
         results = [RolloutSimulation(VERSION_FAULTS[name], each, rate, call_share).run() for each in seeds]
@@ -171,9 +178,10 @@ def main(rollouts: int, rate: float, call_share: float, only: str | None, seed: 
         )
         if caught := [result for result in results if result.state is RolloutState.ROLLED_BACK]:
             requests = [result.requests for result in caught]
-            in_time = sum(result.step == 1 and result.requests <= 300 for result in caught)
-            line += f"; {in_time} in the first step and 300 requests; median {statistics.median(requests):g}"
-            line += f", most {max(requests)}"
+            first_step = max(1, VERSION_FAULTS[name].from_step)
+            in_time = sum(result.step == first_step and result.requests <= 300 for result in caught)
+            line += f"; {in_time} in the fault's first step and 300 requests"
+            line += f"; median {statistics.median(requests):g}, most {max(requests)}"
         click.echo(line)
 
 

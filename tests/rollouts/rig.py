@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import json
-import random
 from collections import Counter
 
 import httpx
@@ -19,12 +18,14 @@ _numbers = itertools.count()
 
 
 class FlakyReplica(SimulatedReplica):
-    """Fails a share of the clients' chats with a 500. It passes probes and known questions."""
+    """Fails a share of the clients' chats with a 500, evenly spaced. It passes probes and known questions."""
 
-    failing = 0.0
+    failing = _owed = 0.0
 
     def _generate(self, request, connection):
-        if b"Question" in request.raw and random.Random(request.raw).random() < self.failing:
+        self._owed += self.failing if b"Question" in request.raw else 0
+        if self._owed >= 1:
+            self._owed -= 1
             connection.respond(500, {"error": {"message": "a fault"}})
         else:
             super()._generate(request, connection)

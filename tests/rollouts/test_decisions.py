@@ -1,4 +1,6 @@
+import random
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 
@@ -126,11 +128,53 @@ def test_a_version_that_has_stopped_calling_tools_is_not_found_no_worse(new_call
     assert rollout.step == step and ("tool calls" in rollout.reason) != new_calls_tools
 
 
-def test_a_first_step_of_all_the_traffic_says_that_it_has_nothing_to_compare_with():
-    settings, tally, comparison = RolloutSettings(steps=[1]), AnswerTally(), Comparison(checks={})
-    versions = judge(follow_fleet(Versions(), LISTED, 0), comparison, settings, LISTED, 0)
-    for number in range(200):
-        tally.add(True, number, {Signal.ERRORS: True}, None, number)
-    comparison.add(tally.totals, 1)
-    reason = judge(versions, comparison, settings, LISTED, 9999).running.reason
-    assert "unknown on errors, since version a gave only 0 answers" in reason
+def through_all_steps(answer, settings=SETTINGS):
+    """Each record of a rollout, at one answer a second. `answer` gives its faults and its timing."""
+    rng, tally, comparison = random.Random(1), AnswerTally(), Comparison(checks={})
+    versions = follow_fleet(Versions(), LISTED, 0)
+    for now in range(3000):
+        if (before := versions.running) is None:
+            break
+        on_new = rng.random() < before.share
+        faults, timing = answer(on_new, before)
+        tally.add(on_new, now, {Signal.ERRORS: False} | faults, timing, now)
+        comparison.add(tally.totals, before.share)
+        tally.totals.clear()
+        versions = judge(versions, comparison, settings, LISTED, now)
+        comparison.follow(before, versions.rollout)
+        yield versions
+
+
+def shares_of(records):
+    return [share for share, _ in groupby(each.rollout.share for each in records)]
+
+
+@pytest.mark.parametrize("signal", [Signal.ERRORS, Signal.MAX_TOKENS, Signal.LATENCY])
+@pytest.mark.parametrize(("shared", "state"), [(True, "promoted"), (False, "rolled_back")])
+def test_a_fault_that_begins_at_a_share_of_1_counts_only_if_the_old_version_lacks_it(signal, shared, state):
+    def answer(on_new, rollout):
+        faulty = rollout.step == 2 and (on_new or shared)
+        if signal is Signal.LATENCY:
+            return {}, AnswerTiming(3 if faulty else 1, 1, 1)
+        return {signal: faulty}, None
+
+    records = list(through_all_steps(answer))
+    assert shares_of(records[:-1]) == [0.5, 1, 0.9] and records[-1].rollout.state == state
+    assert "rechecking beside version a, 90% to version b" in records[-2].rollout.reason
+    assert records[-2].shares() == {"a": 0, "b": 1}
+
+
+def test_a_rechecked_signal_holds_the_step_up_although_it_is_rare():
+    def answer(on_new, rollout):
+        return {Signal.JSON: rollout.share == 1} if not rollout.rechecking else {}, None
+
+    *_, last = through_all_steps(answer)
+    assert last.running.rechecking and "too little traffic to judge it on broken JSON" in last.running.reason
+
+
+@pytest.mark.parametrize(("fails", "shares"), [(False, [1]), (True, [1, 0.9, 0])])
+def test_a_first_step_of_all_the_traffic_is_rechecked_if_it_has_faults(fails, shares):
+    records = through_all_steps(
+        lambda on_new, _: ({Signal.ERRORS: fails and on_new}, None), RolloutSettings(steps=[1])
+    )
+    assert shares_of(records) == shares

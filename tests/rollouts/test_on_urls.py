@@ -22,6 +22,10 @@ def events(gateway, kind):
     return [event for event in gateway.service.journal.recent if event.kind == kind]
 
 
+def shares_so_far(gateway):
+    return [event.evidence["share"] for event in events(gateway, "rollout")]
+
+
 async def test_an_identical_version_is_promoted_step_by_step_under_load_and_no_answer_is_lost(tmp_path):
     async with servers(2) as (old, new), rolling_out(tmp_path, [old], []) as gateway:
         assert (await status_of(gateway))["models"]["sim"]["rollout"] is None
@@ -29,13 +33,28 @@ async def test_an_identical_version_is_promoted_step_by_step_under_load_and_no_a
             await relist(gateway, [old], [new], steps=[0.6, 0.8, 1])
             await reaches(gateway, "promoted")
         assert answered["2"] >= 100 and answered["1"] >= 20
-        assert [event.evidence["share"] for event in events(gateway, "rollout")] == [0, 0.6, 0.8, 1, 1]
+        # If the machine slows down meanwhile, latency is rechecked.
+        assert shares_so_far(gateway) in ([0, 0.6, 0.8, 1, 1], [0, 0.6, 0.8, 1, 0.9, 1])
         assert {(await ask(gateway.http))[0] for _ in range(5)} == {"2"}
         await relist(gateway, [], [new])
         await until(lambda: not gateway.pool.versions.retired)
         refused = await cli(gateway, "rollout", "undo", "sim")
         assert refused.exit_code == 1 and "No replica of version 1 is listed" in refused.output
     assert not any(b"Question" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+async def test_a_version_that_fails_only_with_all_the_traffic_is_rechecked_and_rolled_back(tmp_path):
+    async with servers(2) as (old, new), rolling_out(tmp_path, [old], []) as gateway:
+
+        def fail_at_a_share_of_1(event):
+            if event.kind == "rollout" and event.evidence["share"] == 1:
+                new.failing, gateway.pool.paused = 0.5, True  # paused, so that the step cannot end first
+
+        gateway.service.journal.readers.append(fail_at_a_share_of_1)
+        async with load(gateway.http, clients=2):  # with more, three errors in a row would eject the replica
+            await relist(gateway, [old], [new], steps=[0.5, 1])
+            rollout = await reaches(gateway, "rolled_back")
+        assert shares_so_far(gateway) == [0, 0.5, 1, 0.9, 0] and "worse in errors" in rollout.reason
 
 
 async def test_a_version_that_fails_is_rolled_back_with_no_answer_lost_and_stays_out_until_promoted(tmp_path):

@@ -56,3 +56,12 @@ def test_a_turn_is_the_same_in_every_api_and_form_of_content():
     assert turn(*texts) == turn(*texts, path=b"/v1/messages", content=parts)
     assert turn(*texts) == turn(*texts, path=b"/v1/responses", field="input")
     assert turn(*texts, content=len) is None
+
+
+def test_a_recheck_gives_the_old_version_its_share_of_conversations_that_it_once_had():
+    split, turns = TrafficSplit(ROLLOUT), [turn(f"Question {n}") for n in range(400)]
+    on_new = {}
+    for share in (0.25, 1, 0.9):
+        split.rollout = replace(ROLLOUT, share=share)
+        on_new[share] = sum(split.place(each).on_new for each in turns)
+    assert on_new[1] == 400 and 345 <= on_new[0.9] <= 375
