@@ -48,13 +48,13 @@ class Autoscaler:
         sleep: SleepControl | None = None,
     ) -> ModelScaler:
         scaler = ModelScaler(pool, provider, settings, self._store, self._clock, sleep or VllmSleepControl())
-        self._scalers[pool.model], scaler.types = scaler, types
+        self._scalers[pool.model], scaler.gpus.types = scaler, types
         scaler.share_sleep(self.budget.sleep)
         return scaler
 
     def update(self, model: str, settings: ScaleSettings, types: Sequence[ReplicaType] = ()) -> None:
         """New settings, with all that has been learned kept."""
-        self._scalers[model].policy.settings, self._scalers[model].types = settings, types
+        self._scalers[model].policy.settings, self._scalers[model].gpus.types = settings, types
 
     def remove(self, model: str) -> None:
         """Stops scaling the model. Its replicas are its provider's to end."""
@@ -101,10 +101,10 @@ class Autoscaler:
         groups = {model: scaler.actuator.groups() for model, scaler in scalers.items()}
         claims = [scaler.claim(groups[model], now) for model, scaler in scalers.items()]
         shared = _less(
-            totals, *(scaler.gpus_stranded(groups[model], now) for model, scaler in scalers.items())
+            totals, *(scaler.gpus.stranded(groups[model], now) for model, scaler in scalers.items())
         )
         granted = share_gpus({gpu_type: max(0, gpus) for gpu_type, gpus in shared.items()}, claims)
-        held = {model: scaler.gpus_held() for model, scaler in scalers.items()}
+        held = {model: scaler.gpus.held() for model, scaler in scalers.items()}
         lent = {UNTYPED: self.borrower.gpus_held if self.borrower else 0}
         for claim in sorted(claims, key=lambda claim: (claim.active >= claim.guaranteed, -claim.priority)):
             scaler = scalers[claim.model]
@@ -112,7 +112,7 @@ class Autoscaler:
                 free = _less(totals, lent, *held.values())
                 scaler.resize(groups[claim.model], claim, granted[claim.model], free, now)
                 if not scaler.actuator.settled:
-                    held[claim.model] = scaler.gpus_held()
+                    held[claim.model] = scaler.gpus.held()
 
         by_priority = [scalers[claim.model] for claim in sorted(claims, key=lambda claim: -claim.priority)]
         if any(scaler.has_spare_replicas(groups[model]) for model, scaler in scalers.items()):
@@ -148,7 +148,7 @@ class Autoscaler:
         for scaler in by_priority:
             asleep = [] if scaler.actuator.sleepers else scaler.actuator.groups().asleep
             for replica in (*asleep, *scaler.preloading):
-                for gpu_type, gpus in scaler.gpus_of([replica]).items():
+                for gpu_type, gpus in scaler.gpus.held_by([replica]).items():
                     if gpus <= max(0, spare[gpu_type]):
                         spare[gpu_type] -= gpus
                     elif scaler.may_resize:

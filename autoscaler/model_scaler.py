@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -12,6 +12,7 @@ from autoscaler.actuator import Actuator
 from autoscaler.external_changes import ExternalChangeDetector
 from autoscaler.gpu_budget import GpuClaim
 from autoscaler.gpu_types import cheapest_first, kept_on_shrinking
+from autoscaler.model_gpus import ModelGpus, replicas_fitting
 from autoscaler.plan import ReplicasByScalingRole, ResizePlan, plan, plan_with_sleep
 from autoscaler.policy.observation import FleetSample, ScalingDecision
 from autoscaler.policy.scaling_policy import ScalingPolicy
@@ -21,14 +22,13 @@ from autoscaler.sleepers import SharedSleepers
 from autoscaler.version_plan import VersionPlanner, has_versions_to_size, rollout_surge
 from fleet.demand import Demand
 from fleet.flags import AfterDrain, Flag
-from fleet.gpus.replica_type import UNTYPED, ReplicaType, type_named
+from fleet.gpus.replica_type import ReplicaType, type_named
 from fleet.pool import Pool
 from fleet.provider import Provider
 from fleet.replica import Replica
 from fleet.state_store import StateStore
 
 _SAVE_EVERY_S = 300.0
-_STRANDED_AFTER_S = 120.0
 _REMEASURE_S = 60.0
 _LONGEST_PASS_GAP_S = 30.0
 
@@ -60,7 +60,7 @@ class ModelScaler:
     ) -> None:
         self.pool = pool
         self.actuator = Actuator(pool, provider, store, clock, sleep)
-        self.types: Sequence[ReplicaType] = ()  # those that meet its targets, where GPUs have types
+        self.gpus = ModelGpus(pool, self.actuator)
         self.preloading: list[Replica] = []  # starting only to be put to sleep
         self.waiting = 0  # replicas that it was granted, and could neither take back nor wake
         self._remeasured_at = -math.inf
@@ -88,47 +88,6 @@ class ModelScaler:
     def may_resize(self) -> bool:
         return self.acts and not self.policy.settings.dry_run
 
-    def replica_types(self) -> Sequence[ReplicaType]:
-        """Replicas that Tidegate does not manage are outside the budget."""
-        provider = self.actuator.provider
-        if not provider.manages:
-            return [ReplicaType(UNTYPED, 0)]
-        if self.types and self.actuator.allocator:
-            return self.types
-        gpus = 1 if provider.gpus_each is None else provider.gpus_each
-        return [replace(self.types[0], gpus=gpus) if self.types else ReplicaType(UNTYPED, gpus)]
-
-    def gpus_held(self) -> dict[str, int]:
-        """By type."""
-        held, adding, kind = (
-            self.gpus_of(self.pool.replicas.values()),
-            self.actuator.adding,
-            self.actuator.adding_type,
-        )
-        if adding:
-            held[kind.gpu_type] = held.get(kind.gpu_type, 0) + adding * kind.gpus
-        return held
-
-    def gpus_of(self, replicas: Iterable[Replica]) -> dict[str, int]:
-        """A sleeper whose GPUs others may use holds none."""
-        allocator, held = self.actuator.allocator, dict[str, int]()
-        if allocator and allocator.ids:
-            awake = allocator.awake_holders()
-            for replica in replicas:
-                if replica.id in awake:
-                    held[replica.gpu_type] = held.get(replica.gpu_type, 0) + len(replica.gpus)
-        else:
-            types = self.replica_types()
-            for replica in replicas:
-                kind = type_named(replica.gpu_type, types)
-                held[kind.gpu_type] = held.get(kind.gpu_type, 0) + kind.gpus
-        return held
-
-    def gpus_stranded(self, groups: ReplicasByScalingRole, now: float) -> dict[str, int]:
-        """GPUs of replicas that have long been out of service. They count toward no model's share."""
-        old = [replica for replica in groups.withheld if now - replica.since > _STRANDED_AFTER_S]
-        return self.gpus_of(ReplicasByScalingRole.of(old).withheld) if old else {}
-
     def lead_time_s(self, groups: ReplicasByScalingRole) -> float:
         """How far ahead to plan: a wake, if sleepers are meant to cover the growth and one is left."""
         settings, actuator = self.policy.settings, self.actuator
@@ -142,7 +101,7 @@ class ModelScaler:
 
     def mean_speed(self, groups: ReplicasByScalingRole) -> float:
         """Where types differ, starting replicas count too, so that slow ones are made up for at once."""
-        counted = groups.ready + groups.coming if len(self.types) > 1 else groups.ready
+        counted = groups.ready + groups.coming if len(self.gpus.types) > 1 else groups.ready
         speeds = [
             replica.capacity * replica.traits.dp_ranks
             for replica in counted
@@ -172,7 +131,7 @@ class ModelScaler:
             self.policy.units_per_replica_s,
             decision.reason,
             max(self.pool.desired, decision.replicas if self.acts else 0),
-            sum(self.gpus_held().values()),
+            sum(self.gpus.held().values()),
         )
 
     def decide(self, now: float, epoch_s: float) -> None:
@@ -213,7 +172,7 @@ class ModelScaler:
         yields = self.may_resize and settings.max is not None
         guaranteed = max(settings.min, settings.guaranteed) if yields else wanted
 
-        types = self.replica_types()
+        types = self.gpus.replica_types()
         existing = [types[0]] * len(active)
         if len(types) > 1:
             types = cheapest_first(types, (self._decision.forecast or 0.0) * self.mean_speed(groups))
@@ -307,7 +266,7 @@ class ModelScaler:
         if len(self.pool.replicas) >= settings.warm or not self.may_resize or self._surge:
             return False
         groups = self.actuator.groups()
-        for kind in cheapest_first(self.replica_types(), sys.maxsize):
+        for kind in cheapest_first(self.gpus.replica_types(), sys.maxsize):
             if self._room(groups, kind, free_gpus)[0] > 0 and (
                 not sleepers or sleepers.has_room_for_another(kind)
             ):
@@ -339,12 +298,11 @@ class ModelScaler:
                 target = granted.count(kind)
             room, limit = self._room(groups, kind, free_gpus) if target > len(own.ready) else (0, "")
             removable = self.actuator.removable() if own.active > target else ()
+            wakeable = partial(self.gpus.wakeable, kind, free_gpus[kind.gpu_type])
             if self.policy.settings.sleep:
-                wakeable = partial(self._wakeable, kind, free_gpus[kind.gpu_type])
                 steps = plan_with_sleep(own, target, room, removable, self.actuator.waking, wakeable)
             else:
-                own = replace(own, asleep=self._wakeable(kind, free_gpus[kind.gpu_type], own.asleep, target))
-                steps = plan(own, target, room, removable)
+                steps = plan(replace(own, asleep=wakeable(own.asleep, target)), target, room, removable)
             plans[kind] = steps
             if steps.short:
                 short, why = short + steps.short, limit
@@ -359,22 +317,10 @@ class ModelScaler:
         self.pool.next_version = planner.next_version()
         kind = min(claim.types, key=lambda kind: self._room(groups, kind, free_gpus)[0] <= 0)
         room, limit = self._room(groups, kind, free_gpus)
-        steps = planner.plan(room, self._platform_room(kind) == 0, self.actuator.removable())
-        wake = self._wakeable(kind, free_gpus[kind.gpu_type], steps.wake, len(steps.wake))
+        steps = planner.plan(room, self.gpus.platform_room(kind) == 0, self.actuator.removable())
+        wake = self.gpus.wakeable(kind, free_gpus[kind.gpu_type], steps.wake, len(steps.wake))
         steps = replace(steps, wake=tuple(wake), waiting=len(steps.wake) - len(wake))
         return {kind: steps}, steps.short, limit
-
-    def _wakeable(
-        self, kind: ReplicaType, free_gpus: float, asleep: Sequence[Replica], count: int
-    ) -> list[Replica]:
-        """First those that kept their GPUs, then those whose shared GPUs are available."""
-        allocator = self.actuator.allocator
-        shared = {one.id: one for one in asleep if allocator and allocator.is_asleep(one.id)}
-        kept = [replica for replica in asleep if replica.id not in shared]
-        if not (allocator and shared):
-            return kept
-        count = min(count - len(kept), _fitting(kind, free_gpus))
-        return kept + [shared[name] for name in allocator.resumable(shared, count)]
 
     def _desired(self) -> int:
         """With no scaling to do or advise, every listed replica is wanted, even one that is held out."""
@@ -415,16 +361,12 @@ class ModelScaler:
             return 0, "Tidegate does not start this model's replicas"
         most = (settings.max or settings.min) + self._surge + (self.actuator.outgoing is not None)
         counted = groups.total - (len(groups.asleep) if self.actuator.sleepers else 0)
-        platform = self._platform_room(kind)
+        platform = self.gpus.platform_room(kind)
         return min(
             (most - counted, f"replicas that are out of service count toward the limit of {most}"),
             (sys.maxsize if platform is None else platform, "the platform has no room"),
-            (_fitting(kind, free_gpus[kind.gpu_type]), "its GPUs have not been given back yet"),
+            (replicas_fitting(kind, free_gpus[kind.gpu_type]), "its GPUs have not been given back yet"),
         )
-
-    def _platform_room(self, kind: ReplicaType) -> int | None:
-        provider, allocator = self.actuator.provider, self.actuator.allocator
-        return allocator.room(kind.gpus, kind.gpu_type) if allocator and self.types else provider.room()
 
     def _detect_external_changes(self, now: float) -> None:
         actuator, settings = self.actuator, self.policy.settings
@@ -474,7 +416,3 @@ class ModelScaler:
                 demand=self._decision.demand,
                 forecast=self._decision.forecast,
             )
-
-
-def _fitting(kind: ReplicaType, gpus: float) -> int:
-    return int(min(gpus / kind.gpus, sys.maxsize)) if kind.gpus else sys.maxsize

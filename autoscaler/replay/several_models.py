@@ -132,7 +132,7 @@ class _ReplayedModel:
         seen.draining = len(groups.leaving)
         seen.startup_s, seen.speed = scaler.lead_time_s(groups), scaler.mean_speed(groups)
         self.traffic.set_fleet([*groups.ready, *groups.coming, *groups.leaving, *groups.withheld])
-        self.gpu_changes.append((step, scaler.gpus_held()))
+        self.gpu_changes.append((step, scaler.gpus.held()))
         self.speeds.append(seen.speed)
 
     def gpus_by_step(self, gpu_type: str) -> Ints:
