@@ -123,10 +123,10 @@ class ModelFeeder:
             return 0.0
         if not self.is_ready:
             return _IDLE_POLL_S
-        if now >= self._next_group_at:
+        if now >= self._next_group_at or not pace.period_s:
             self._in_group = 0
         elif self._in_group == 0:
-            return min(_IDLE_POLL_S, self._next_group_at - now) if pace.period_s else 0.0
+            return min(_IDLE_POLL_S, self._next_group_at - now)
         ready = model.admission.router.ready
         if pace.period_s and not self._in_group and len(self._not_reading(now)) < min(2, len(ready)):
             return _POLL_S  # one replica is left for the next request that arrives
