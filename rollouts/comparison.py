@@ -81,13 +81,12 @@ class Comparison(Struct):
         self.answers_in_step += both(Signal.ERRORS, "answers")[1]
 
     def follow(self, before: Rollout, after: Rollout) -> None:
-        """Restarts the tests where a step or a recheck has begun."""
+        """Restarts the tests where a step has begun, and the counts too where a recheck has."""
         if (before.step, before.rechecking) == (after.step, after.rechecking):
             return
         self.rechecked = self.open_signals() if after.rechecking else []
-        for signal in self.rechecked:
-            self.rates[signal] = RateTest()  # its rates are from different times, and cannot be compared
-        if Signal.LATENCY in self.rechecked:
+        if after.rechecking:  # the two versions' counts are from different times, and cannot be compared
+            self.rates = {signal: RateTest() for signal in self.rechecked}
             self.timed = self.log_ratios = 0.0, 0.0
         self.answers_in_step = 0.0
         for test in self.rates.values():

@@ -91,9 +91,12 @@ def judge(
     if waits_for is None:
         step, rollout = step + 1, replace(rollout, step_at=now)
         waits_for = "it passed its checks" if step == 1 else "it is no worse so far"
+    elif rollout.share >= 1 and comparison.needs_recheck():
+        doubts = [str(row) for row in rows if row.signal in comparison.open_signals()]
+        rollout = replace(rollout, rechecking=True, step_at=now)
+        waits_for = f"it may be worse in {'; and in '.join(doubts)}"
     share, stage = settings.steps[step - 1] if step else 0.0, f"step {step} of {len(settings.steps)}"
-    rechecking = share >= 1 and (rollout.rechecking or (rollout.share >= 1 and comparison.needs_recheck()))
-    if rechecking:
+    if rechecking := rollout.rechecking and share >= 1:
         share, stage = _RECHECK_SHARE, f"{stage}, rechecking beside version {rollout.old}"
     reason = f"{stage}, {share * 100:g}% to version {rollout.new}: {waits_for}"
     rollout = replace(rollout, step=step, share=share, rechecking=rechecking, reason=reason)
@@ -167,8 +170,6 @@ def _waits_for(
     unknown = [LABELS[Signal(each)] for each in comparison.open_signals()]
     if unknown or comparison.answers_in_step < _FEWEST_IN_A_STEP or (rollout.share < 1 and not old):
         about = f" on {', '.join(unknown)}" if 0 < len(unknown) <= 2 else ""
-        if rollout.share >= 1 and comparison.needs_recheck():
-            return f"unknown{about}, since the answers of version {rollout.old} are too old or too few"
         return f"unknown, since there is too little traffic to judge it{about} ({new:,} answers so far)"
     left_s = max(rollout.step_at, comparison.crashes.last_at) + settings.hold_s - now
     return f"it is no worse so far, and holds for {left_s:.0f} s more" if left_s > 0 else None

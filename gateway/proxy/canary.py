@@ -43,6 +43,7 @@ class CanaryRequest:
         self._conversation = split.place(self._turn)
         self._start: LoadSnapshot | None = None
         self._reported = not request.route.runs_model or reservation.adapter is not None
+        self._began_in_recheck = split.rollout.rechecking
         reservation.on_new = self._conversation.on_new
 
     def attempt_begins(self, load: ReplicaLoad) -> None:
@@ -53,7 +54,7 @@ class CanaryRequest:
         choices = _choices(attempt, result) if outcome is AnswerOutcome.ANSWERED else ()
         if choices:
             self._remember(version, choices[0].text)
-        if outcome is None or self._reported or self._model.split is not self._split:
+        if outcome is None or not self._counts():
             return
         self._reported = True  # a request that fails everywhere counts once
         if outcome is AnswerOutcome.FAILED and result.ending not in _OF_ONE_REQUEST:
@@ -81,7 +82,7 @@ class CanaryRequest:
     def client_left(self, attempt: Attempt) -> None:
         """An answer that hangs or never ends is cut by its client, and must not go uncounted for that."""
         load, answer = attempt.load, attempt.answer
-        if load is None or not attempt.running or self._reported or self._model.split is not self._split:
+        if load is None or not attempt.running or not self._counts():
             return
         if answer.complete:  # SDKs hang up on [DONE]
             self.attempt_ended(load, attempt, AttemptResult(Ending.ANSWERED))
@@ -94,6 +95,11 @@ class CanaryRequest:
             so_far = choice_of_transcript(answer.transcripts[0])
             choice = AnswerChoice(so_far.text, so_far.reasoning, ran_out=True)
             self._model.on_answer(AnswerRecord(version, conversation, AnswerOutcome.ABANDONED, (choice,)))
+
+    def _counts(self) -> bool:
+        """When a recheck begins, the long answers in flight are all the new version's, so none counts."""
+        same_stage = self._split.rollout.rechecking == self._began_in_recheck
+        return same_stage and not self._reported and self._model.split is self._split
 
     def _remember(self, version: str, text: str) -> None:
         """A conversation belongs to the version that first answered it, which may not be the one it drew."""

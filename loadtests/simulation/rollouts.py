@@ -88,7 +88,7 @@ class RolloutSimulation:
         self._speeds = [self._rng.lognormvariate(0, _REPLICA_SPREAD) for _ in range(2)]
         self._running, self._requests = [0, 0], 0
         self._turns: list[tuple[float, int, bool]] = []  # when, the session, and whether it is difficult
-        self._endings: list[tuple[float, int, bool, str, AnswerTiming]] = []
+        self._endings: list[tuple[float, int, bool, bool, str, AnswerTiming]] = []
         self._sessions, self._next_session_at = itertools.count(seed << 32), 0.0
 
     def run(self) -> RolloutResult:
@@ -100,9 +100,10 @@ class RolloutSimulation:
         for now in range(0, _GIVE_UP_S, _REVIEW_EVERY_S):
             self._send(split, now)
             while self._endings and self._endings[0][0] <= now:
-                _, conversation, on_new, kind, timing = heapq.heappop(self._endings)
+                _, conversation, on_new, began_in_recheck, kind, timing = heapq.heappop(self._endings)
                 self._running[on_new] -= 1
-                tally.add(on_new, conversation, _FAULTS[kind], None if kind == "error" else timing, now)
+                if began_in_recheck == rollout.rechecking:
+                    tally.add(on_new, conversation, _FAULTS[kind], None if kind == "error" else timing, now)
             comparison.add(tally.totals, rollout.share)
             tally.totals.clear()
             versions, before = decisions.judge(versions, comparison, settings, _VIEW, now), rollout
@@ -130,7 +131,9 @@ class RolloutSimulation:
             fault = self._fault if has_begun and (on_new or self._fault.shared) else VersionFault()
             kind, timing = self._draw_kind(fault, difficult), self._draw_timing(on_new, fault)
             ends_at = at + rng.random() * 0.1 if kind == "error" else at + timing.took_s
-            heapq.heappush(self._endings, (ends_at, conversation.id, on_new, kind, timing))
+            heapq.heappush(
+                self._endings, (ends_at, conversation.id, on_new, split.rollout.rechecking, kind, timing)
+            )
             if rng.random() < _GOES_ON:
                 heapq.heappush(
                     self._turns, (ends_at + rng.expovariate(1 / _BETWEEN_TURNS_S), session, difficult)

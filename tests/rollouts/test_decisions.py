@@ -1,6 +1,6 @@
 import random
 from dataclasses import replace
-from itertools import groupby
+from itertools import count, groupby
 
 import pytest
 
@@ -128,11 +128,11 @@ def test_a_version_that_has_stopped_calling_tools_is_not_found_no_worse(new_call
     assert rollout.step == step and ("tool calls" in rollout.reason) != new_calls_tools
 
 
-def through_all_steps(answer, settings=SETTINGS):
+def through_all_steps(answer, settings=SETTINGS, seconds=3000):
     """Each record of a rollout, at one answer a second. `answer` gives its faults and its timing."""
     rng, tally, comparison = random.Random(1), AnswerTally(), Comparison(checks={})
     versions = follow_fleet(Versions(), LISTED, 0)
-    for now in range(3000):
+    for now in range(seconds):
         if (before := versions.running) is None:
             break
         on_new = rng.random() < before.share
@@ -162,6 +162,29 @@ def test_a_fault_that_begins_at_a_share_of_1_counts_only_if_the_old_version_lack
     assert shares_of(records[:-1]) == [0.5, 1, 0.9] and records[-1].rollout.state == state
     assert "rechecking beside version a, 90% to version b" in records[-2].rollout.reason
     assert records[-2].shares() == {"a": 0, "b": 1}
+
+
+def test_a_recheck_forgets_the_counts_of_signals_that_did_not_cause_it():
+    numbers = count()
+
+    def answer(on_new, rollout):
+        new_client, number = rollout.step == 2, next(numbers)
+        faults = {Signal.REJECTED: new_client and number % 2 == 0}
+        return faults | {Signal.MAX_TOKENS: rollout.rechecking and number % 5 == 0}, None
+
+    records = list(through_all_steps(answer, seconds=8000))
+    first = next(each.rollout for each in records if each.rollout.rechecking)
+    assert "may be worse in requests rejected with a 4xx: " in first.reason
+    assert records[-1].rollout.state == "promoted"
+
+
+def test_a_recheck_holds_anew_so_that_slow_faults_have_time_to_show():
+    def answer(on_new, rollout):
+        return {Signal.ERRORS: rollout.share == 1}, None
+
+    records = [each.rollout for each in through_all_steps(answer, RolloutSettings(steps=[0.5, 1], hold=500))]
+    began = next(at for at, each in enumerate(records) if each.rechecking)
+    assert (records[-1].state, records[-1].step_at) == ("promoted", began + 500)
 
 
 def test_a_rechecked_signal_holds_the_step_up_although_it_is_rare():

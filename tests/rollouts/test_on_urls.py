@@ -5,6 +5,8 @@ import json
 import re
 from collections import Counter
 
+from msgspec.structs import replace
+
 from fleet.replica import State
 from rollouts.comparison import Comparison
 from rollouts.decisions import undo
@@ -185,3 +187,21 @@ async def test_an_answer_that_its_client_gives_up_on_is_judged(tmp_path, monkeyp
         await until(lambda: clients_requests(new) == 2)
         whole.cancel()
         await until(lambda: counted("errors") == (1, 1))
+
+
+async def test_an_answer_that_began_before_a_recheck_does_not_count_in_it(tmp_path):
+    async with servers(2) as (old, new), rolling_out(tmp_path, [old], [new], steps=[1]) as gateway:
+        await reaches(gateway, step=1)
+        served, generate, records = gateway.service.models["sim"], new._generate, []
+
+        def begin_a_recheck_first(request, connection):
+            if b"Question" in request.raw:
+                recheck = replace(gateway.pool.versions.rollout, share=0.9, rechecking=True)
+                served.rollouts.record.write(replace(gateway.pool.versions, rollout=recheck))
+            generate(request, connection)
+
+        served.model.on_answer, new._generate = records.append, begin_a_recheck_first
+        for counted in (0, 1):
+            await ask(gateway.http)
+            await until(lambda: not served.model.requests)
+            assert len(records) == counted
