@@ -9,6 +9,7 @@ from gateway.proxy.state import RequestState
 from gateway.routing.reservation import ReplicaLoad
 
 _REVIEW_EVERY_S = 0.1
+_RECOVERS_WITHIN_S = 5.0
 
 
 async def wait_in_place(
@@ -16,7 +17,8 @@ async def wait_in_place(
 ) -> AttemptResult | None:
     """None when the task has ended, and the place is still good. Else, why it is not. The task runs on.
 
-    For `silent_s`, the task itself may be why the replica is suspect.
+    For `silent_s`, the task itself may be why the replica is suspect. The request then also waits for the
+    suspicion to end, or it would be moved as soon as it was sent.
     """
     work, replica, excused_until = state.reservation.work, load.replica, monotonic() + silent_s
     while True:
@@ -29,4 +31,7 @@ async def wait_in_place(
         if not (load.finishes_requests or is_excused):
             return AttemptResult(Ending.TAKEN_OUT, replica.id, detail=f"it is {replica.state}")
         if task.done():
-            return task.result()
+            if load.finishes_requests:
+                return task.result()
+            excused_until = min(excused_until, monotonic() + _RECOVERS_WITHIN_S)
+            await asyncio.sleep(_REVIEW_EVERY_S)

@@ -170,9 +170,20 @@ async def test_a_request_waits_out_a_slow_load_that_makes_its_replica_suspect(tm
             lambda: any(r.adapters.loading and r.state is State.SUSPECT for r in run.pool.replicas.values())
         )
         await asyncio.sleep(0.3)
-        next(server for server in run.servers if loads_on(server)).heal()
+        server, sent_while = next(server for server in run.servers if loads_on(server)), []
+        replica = next(replica for replica in run.pool.replicas.values() if replica.url == server.url)
+        generate = server._generate
+
+        def note_state(request, connection):
+            if b'"legal"' in request.raw:
+                sent_while.append(replica.state)
+            generate(request, connection)
+
+        server._generate = note_state
+        server.heal()
         assert text_of(await call) == right_answer(chat(model="legal"))
         assert sum(map(loads_on, run.servers)) == 1
+        assert sent_while == [State.READY]  # from a replica that is still suspect, it could be moved
 
 
 def stall_on_load(server, answer, seen, session):
