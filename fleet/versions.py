@@ -27,7 +27,7 @@ class Rollout(Struct, frozen=True):
     step_at: float = 0.0  # when this step or its recheck began, or the rollout ended
     by: str | None = None  # the person who ended it, if one did
     evidence: Any = None  # JSON values, which only `rollouts` reads
-    rechecking: bool = False  # at a step of all the traffic, the old version has some back for comparison
+    rechecking: bool = False  # in the step of 100%, the old version gets some traffic, to compare the two
 
 
 class Versions(Struct, frozen=True):
@@ -46,7 +46,7 @@ class Versions(Struct, frozen=True):
     def shares(self) -> dict[str, float]:
         """The versions that should have replicas, each with the share of the traffic to size it for."""
         if running := self.running:
-            share = 1.0 if running.rechecking else running.share  # a recheck replaces no replica
+            share = 1.0 if running.rechecking else running.share  # a recheck resizes neither version
             return {running.old: 1 - share, running.new: share}
         return {} if self.stable is None else {self.stable: 1.0}
 

@@ -57,7 +57,7 @@ class Comparison(Struct):
     log_ratios: tuple[float, float] = (0.0, 0.0)
     scored: FaultCount = field(default_factory=FaultCount)  # clients' answers, and those that differed
     answers_in_step: float = 0.0  # of the new version
-    rechecked: list[str] = field(default_factory=list)  # signals that hold the step up, however rare they are
+    rechecked: list[str] = field(default_factory=list)  # the signals that caused the recheck
 
     @classmethod
     def of(cls, rollout: Rollout) -> "Comparison":
@@ -80,11 +80,11 @@ class Comparison(Struct):
         self.log_ratios = self.log_ratios[0] + ratios[0], self.log_ratios[1] + ratios[1]
         self.answers_in_step += both(Signal.ERRORS, "answers")[1]
 
-    def follow(self, before: Rollout, after: Rollout) -> None:
-        """Restarts the tests where a step has begun, and the counts too where a recheck has."""
+    def restart_at_step_or_recheck(self, before: Rollout, after: Rollout) -> None:
+        """A new step restarts the tests. A recheck also drops their counts."""
         if (before.step, before.rechecking) == (after.step, after.rechecking):
             return
-        self.rechecked = self.open_signals() if after.rechecking else []
+        self.rechecked = [str(signal) for signal in self.open_signals()] if after.rechecking else []
         if after.rechecking:  # the two versions' counts are from different times, and cannot be compared
             self.rates = {signal: RateTest() for signal in self.rechecked}
             self.timed = self.log_ratios = 0.0, 0.0
@@ -111,10 +111,10 @@ class Comparison(Struct):
             rows.append(self._scored_row())
         return rows
 
-    def open_signals(self) -> list[str]:
-        """Those that need more answers before the next step."""
+    def open_signals(self) -> list[Signal]:
+        """The signals that need more answers before the next step."""
         return [
-            str(signal)
+            signal
             for signal in Signal
             if (test := self.rates.get(signal)) and not _is_no_worse(signal, test)
             if self._is_common(test) or test.suspicious or signal in self.rechecked

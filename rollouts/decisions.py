@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from fleet.versions import Rollout, RolloutState, Versions
 from rollouts.comparison import Comparison, SignalVerdict
 from rollouts.settings import RolloutSettings
-from rollouts.signals import LABELS, Signal
+from rollouts.signals import LABELS
 
 _KEPT_REJECTIONS = 100
 _FEWEST_IN_A_STEP = 20
-_RECHECK_SHARE = 0.9  # near enough to 1 that a fault which comes with load stays
+_RECHECK_SHARE = 0.9  # near 1, so that a fault which appears only under full load still shows
 
 
 class RolloutRefused(Exception):
@@ -92,7 +92,8 @@ def judge(
         step, rollout = step + 1, replace(rollout, step_at=now)
         waits_for = "it passed its checks" if step == 1 else "it is no worse so far"
     elif rollout.share >= 1 and comparison.needs_recheck():
-        doubts = [str(row) for row in rows if row.signal in comparison.open_signals()]
+        open_signals = comparison.open_signals()
+        doubts = [str(row) for row in rows if row.signal in open_signals]
         rollout = replace(rollout, rechecking=True, step_at=now)
         waits_for = f"it may be worse in {'; and in '.join(doubts)}"
     share, stage = settings.steps[step - 1] if step else 0.0, f"step {step} of {len(settings.steps)}"
@@ -167,7 +168,7 @@ def _waits_for(
     old, new = comparison.answers()
     if rollout.old not in view.ready and (rollout.share < 1 or not old):
         return f"unknown, since no replica of version {rollout.old} is ready to compare it with"
-    unknown = [LABELS[Signal(each)] for each in comparison.open_signals()]
+    unknown = [LABELS[signal] for signal in comparison.open_signals()]
     if unknown or comparison.answers_in_step < _FEWEST_IN_A_STEP or (rollout.share < 1 and not old):
         about = f" on {', '.join(unknown)}" if 0 < len(unknown) <= 2 else ""
         return f"unknown, since there is too little traffic to judge it{about} ({new:,} answers so far)"

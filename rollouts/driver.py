@@ -128,7 +128,7 @@ class RolloutDriver:
         comparison.crashes.new_replica_s += elapsed_s * ready.count(rollout.new)
         versions = decisions.judge(pool.versions, comparison, self.settings, self._view(), now)
         assert versions.rollout is not None
-        comparison.follow(rollout, versions.rollout)
+        comparison.restart_at_step_or_recheck(rollout, versions.rollout)
         if versions.rollout.step != rollout.step:
             self._stop_checking()
         self._comparison_of = replace(versions.rollout, evidence=to_builtins(comparison))

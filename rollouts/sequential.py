@@ -12,7 +12,7 @@ _EXCESSES = (0.03, 0.1, 0.3, 0.7)  # the shares of otherwise sound answers that 
 _LEAST_BLOCK = 16
 _Z = 3.0
 _UNPAIRED_MARGIN = 0.05
-_SUSPICIOUS = math.log(20)
+_SUSPICIOUS = math.log(20)  # an e-value above this keeps a step from ending
 _USUAL_CRASHES_PER_S = 1 / 86400  # of one replica
 _CRASH_FACTORS = (4.0, 30.0, 300.0)
 

@@ -54,7 +54,7 @@ class CanaryRequest:
         choices = _choices(attempt, result) if outcome is AnswerOutcome.ANSWERED else ()
         if choices:
             self._remember(version, choices[0].text)
-        if outcome is None or not self._counts():
+        if outcome is None or not self._is_to_be_reported():
             return
         self._reported = True  # a request that fails everywhere counts once
         if outcome is AnswerOutcome.FAILED and result.ending not in _OF_ONE_REQUEST:
@@ -82,7 +82,7 @@ class CanaryRequest:
     def client_left(self, attempt: Attempt) -> None:
         """An answer that hangs or never ends is cut by its client, and must not go uncounted for that."""
         load, answer = attempt.load, attempt.answer
-        if load is None or not attempt.running or not self._counts():
+        if load is None or not attempt.running or not self._is_to_be_reported():
             return
         if answer.complete:  # SDKs hang up on [DONE]
             self.attempt_ended(load, attempt, AttemptResult(Ending.ANSWERED))
@@ -96,8 +96,11 @@ class CanaryRequest:
             choice = AnswerChoice(so_far.text, so_far.reasoning, ran_out=True)
             self._model.on_answer(AnswerRecord(version, conversation, AnswerOutcome.ABANDONED, (choice,)))
 
-    def _counts(self) -> bool:
-        """When a recheck begins, the long answers in flight are all the new version's, so none counts."""
+    def _is_to_be_reported(self) -> bool:
+        """A recheck ignores requests that began before it.
+
+        They all went to the new version, and the longest end last, so they would make it look worse.
+        """
         same_stage = self._split.rollout.rechecking == self._began_in_recheck
         return same_stage and not self._reported and self._model.split is self._split
 

@@ -36,7 +36,7 @@ class VersionFilter(Filter):
     def versions_for(self, reservation: Reservation) -> list[str]:
         """Best first. The old version takes what the new has no room for.
 
-        The new does the same for the old only in a recheck, when the old is down to one replica.
+        Only in a recheck, when the old has one replica left, does the new take what the old has no room for.
         """
         versions = self._pool.versions
         rollout, avoid = versions.running, reservation.avoid

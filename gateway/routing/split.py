@@ -56,7 +56,7 @@ class TrafficSplit:
         if turn is None:
             return self._draw()
         if not 0 < share < 1:
-            self._known.clear()  # or a recheck would send every conversation of the old version back to it
+            self._known.clear()  # a recheck must place conversations anew, not as earlier steps did
             return Conversation(turn.opening if turn.depth is None else self._new_id(), share >= 1)
         if turn.follows is not None and (known := self._recall(turn.follows)):
             return known

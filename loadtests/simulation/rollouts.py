@@ -111,7 +111,7 @@ class RolloutSimulation:
             assert rollout
             if versions.running is None:
                 break
-            comparison.follow(before, rollout)
+            comparison.restart_at_step_or_recheck(before, rollout)
             split.rollout = rollout
         return RolloutResult(rollout.state, rollout.step, self._requests)
 

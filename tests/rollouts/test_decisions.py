@@ -141,7 +141,7 @@ def through_all_steps(answer, settings=SETTINGS, seconds=3000):
         comparison.add(tally.totals, before.share)
         tally.totals.clear()
         versions = judge(versions, comparison, settings, LISTED, now)
-        comparison.follow(before, versions.rollout)
+        comparison.restart_at_step_or_recheck(before, versions.rollout)
         yield versions
 
 
