@@ -87,4 +87,5 @@ async def test_one_rank_that_gives_garbage_fails_the_replicas_check(tmp_path):
         replica = only_replica(run)
         replica.saw_odd_output(float("inf"))
         await until(lambda: replica.answers_wrongly)
+        await until(lambda: replica.state is not State.READY)  # one turn of the event loop later
         assert not any(replica.serves_on(rank) for rank in range(4))
