@@ -67,7 +67,8 @@ class Reader:
         self._shell = subprocess.Popen(
             ["bash"],
             cwd=folder,
-            env=os.environ | env,
+            # Unbuffered, `print` writes a line in pieces, and another program's output can land between them.
+            env=os.environ | env | {"PYTHONUNBUFFERED": ""},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

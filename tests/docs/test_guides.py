@@ -107,3 +107,19 @@ def test_a_failed_command_or_other_output_fails_the_guide(text, tmp_path):
     (tmp_path / "guide.md").write_text(text)
     with closing(Reader(tmp_path, {})) as reader, pytest.raises(AssertionError):
         reader.follow(tmp_path / "guide.md")
+
+
+def test_another_programs_output_does_not_land_inside_a_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    (tmp_path / "both.py").write_text(
+        "import os\n"
+        "class Late:\n"
+        "    def __str__(self):\n"
+        "        os.system('echo other')\n"
+        "        return 'line'\n"
+        "print('whole', Late(), flush=True)\n"
+    )
+    page = tmp_path / "guide.md"
+    page.write_text(f"```sh\n'{sys.executable}' both.py\n```\n\n```text\nother\nwhole line\n```\n")
+    with closing(Reader(tmp_path, {})) as reader:
+        reader.follow(page)
