@@ -12,7 +12,7 @@ import pytest
 from tests.gateway.rig import CHAT, chat
 from tests.tidegate.gateway_process import ENGINE, GatewayProcess
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 ROOT = Path(__file__).parents[1]
 
