@@ -12,6 +12,7 @@ from fleet.orders.standing import Order, OrderKind
 from fleet.replica import Replica, State
 from fleet.versions import Rollout
 from model_units.on_time import OnTimeTarget
+from tidegate.config.model import pool_name
 from tidegate.problems.problem import Problem, Severity, count, gravest_first
 from tidegate.slo.durations import format_duration
 from tidegate.slo.period import Totals
@@ -79,7 +80,8 @@ class ProblemInputs:
 
 def open_problems(facts: ProblemInputs, now: float) -> list[Problem]:
     """`now` is on the replicas' clock."""
-    of_models = (problem for model in facts.models for problem in _model_problems(model, now))
+    of_models = [problem for model in facts.models for problem in _model_problems(model, now)]
+    of_models += _role_conflicts(facts.models)
     return gravest_first([*of_models, *_group_problems(facts), *local_problems(facts.local), *facts.reported])
 
 
@@ -129,6 +131,19 @@ def _model_problems(model: ModelFacts, now: float) -> Iterator[Problem]:
     if model.paused:
         paused = Problem("paused", "warning", f"Scaling and restarts are paused for {name}", model=name)
         yield _with_order(paused, model, OrderKind.PAUSE)
+
+
+def _role_conflicts(models: Sequence[ModelFacts]) -> Iterator[Problem]:
+    """The config refuses one URL in two roles, but it cannot know the addresses behind a DNS name."""
+    ready = {
+        model.name: {each.url: each.id for each in model.replicas if each.state is State.READY}
+        for model in models
+    }
+    for name, decode in ready.items():
+        for url in sorted(decode.keys() & ready.get(pool_name(name, "prefill"), {})):
+            summary = f"{name}: replica {decode[url]} is listed for both prefill and decode"
+            detail = "each role fills its slots, so requests and probes can wait inside it"
+            yield Problem("role_conflict", "warning", summary, detail, name, decode[url])
 
 
 def _why_out(model: ModelFacts, replica: Replica) -> tuple[str, str, str] | None:

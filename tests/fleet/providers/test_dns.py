@@ -174,6 +174,25 @@ async def test_requests_follow_the_name_and_an_address_that_leaves_finishes_its_
         assert (await client.post(url, json=body | {"max_tokens": 2})).status_code == 200
 
 
+async def test_an_address_behind_the_names_of_both_roles_is_a_problem_until_it_leaves_one(names, tmp_path):
+    async with AsyncExitStack() as stack:
+        first = await stack.enter_async_context(SimulatedReplica("127.0.0.2", speed=1000))
+        second = await stack.enter_async_context(SimulatedReplica("127.0.0.3", first.port, speed=1000))
+        names.update({"decode.test": [first.host], "prefill.test": [first.host, second.host]})
+        urls = [named("decode.test", first.port), named("prefill.test", first.port, role="prefill")]
+        gateway = await stack.enter_async_context(
+            gateway_for(tmp_path, {"sim": {"replicas": {"urls": urls}}})
+        )
+
+        def conflicts():
+            return [each.summary for each in gateway.service.problems.open() if each.name == "role_conflict"]
+
+        await until(conflicts)
+        assert conflicts() == [f"sim: replica 127.0.0.2:{first.port} is listed for both prefill and decode"]
+        names["prefill.test"] = [second.host]
+        await until(lambda: not conflicts())
+
+
 async def test_the_doctor_checks_each_address_and_names_a_name_that_has_none(names):
     async with SimulatedReplica("127.0.0.2", speed=1000) as server:
         names["vllm.test"] = [server.host]
